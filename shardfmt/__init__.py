@@ -1,0 +1,60 @@
+"""Convert datasets to indexed shards, and stream equal, packed batches to every PyTorch rank.
+
+The names in `__all__` are the public API; every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from shardfmt.converters.convert import convert
+    from shardfmt.plan.layouts import Pack, Pad
+    from shardfmt.read.dataset import Dataset, open
+    from shardfmt.stream.dataset import StreamingDataset
+    from shardfmt.stream.loader import StreamingDataLoader
+    from shardfmt.stream.loss import lm_loss
+    from shardfmt.write.writer import Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DamageError",
+    "Dataset",
+    "InputError",
+    "Pack",
+    "Pad",
+    "ShardfmtError",
+    "StorageError",
+    "StreamingDataLoader",
+    "StreamingDataset",
+    "UsageError",
+    "Writer",
+    "convert",
+    "lm_loss",
+    "open",
+]
+
+# Imported on first use: torch takes seconds to load, and only streaming needs it.
+_MODULES = {
+    "Dataset": "read.dataset",
+    "Pack": "plan.layouts",
+    "Pad": "plan.layouts",
+    "StreamingDataLoader": "stream.loader",
+    "StreamingDataset": "stream.dataset",
+    "Writer": "write.writer",
+    "convert": "converters.convert",
+    "lm_loss": "stream.loss",
+    "open": "read.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'shardfmt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardfmt.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

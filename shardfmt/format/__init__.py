@@ -1,0 +1,1 @@
+"""Shards, indexes, manifests and ids: bytes in, values out. `docs/format.md` is the spec."""

@@ -1,0 +1,145 @@
+"""Taking Arrow arrays apart and putting them together, without a loop over their values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types as pt
+
+from shardfmt.format import types
+
+Ints = npt.NDArray[np.int64]
+Flags = npt.NDArray[np.bool_]
+Array = npt.NDArray[Any]
+
+
+def offsets_of(lengths: Array) -> Ints:
+    """Where each of some consecutive ranges starts, and then where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def ranges(starts: Array, lengths: Array) -> Ints:
+    """The numbers of several ranges, one range after another."""
+    offsets = offsets_of(lengths)
+    numbers: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return numbers
+
+
+def to_numpy(array: pa.Array) -> Array:
+    """Numbers as a NumPy array, which may share their memory. A null reads as zero."""
+    if pt.is_null(array.type):
+        return np.zeros(len(array), bool)
+    if array.null_count:
+        values = np.zeros(len(array), types.numpy_type(array.type))
+        values[~null_mask(array)] = to_numpy(array.drop_null())
+        return values
+    numbers: Array = array.to_numpy(zero_copy_only=False)
+    return numbers
+
+
+def from_numpy(values: Array) -> pa.Array:
+    """Flat numbers as an Arrow array that may share their memory."""
+    if values.dtype == bool:
+        bits = np.packbits(values, bitorder="little")
+        return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(bits)])
+    # `pa.array` would do, but its first call imports pandas, which takes a third of a second.
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def binary(offsets: Ints, data: pa.Buffer | None) -> pa.Array:
+    """`data` cut at `offsets` into strings of bytes, without a copy."""
+    buffers = [None, pa.py_buffer(offsets), data or pa.py_buffer(b"")]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def null_mask(array: pa.Array) -> Flags:
+    return to_numpy(array.is_null())
+
+
+def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
+    """The lengths of some lists or maps, and all their items. A null list is empty."""
+    kind = array.type
+    if pt.is_null(kind):
+        return np.zeros(len(array), np.int64), pa.nulls(0)
+    if pt.is_map(kind):
+        entries = pa.list_(pa.struct([kind.key_field, kind.item_field]))
+        buffers = array.buffers()[:2]
+        array = pa.Array.from_buffers(
+            entries, len(array), buffers, offset=array.offset, children=[array.values]
+        )
+    elif len(array) and not array.null_count and (pt.is_list(kind) or pt.is_large_list(kind)):
+        offsets = array.offsets.to_numpy().astype(np.int64)
+        return offsets[1:] - offsets[:-1], array.values[offsets[0] : offsets[-1]]
+    return to_numpy(pc.list_value_length(array)).astype(np.int64), array.flatten()
+
+
+def join_list(kind: pa.DataType, lengths: Array, items: pa.Array, nulls: Array | None) -> pa.Array:
+    """The reverse of `split_list`."""
+    buffers = [None if nulls is None else from_numpy(~nulls).buffers()[1]]
+    if not pt.is_fixed_size_list(kind):
+        offsets = from_numpy(offsets_of(lengths))
+        buffers.append((offsets if pt.is_large_list(kind) else offsets.cast("int32")).buffers()[1])
+    elif nulls is not None:
+        # A null list of fixed size still takes up its slots.
+        hidden = np.repeat(nulls, kind.list_size)
+        items = items.take(pa.array(np.cumsum(~hidden) - 1, mask=hidden))
+    return pa.Array.from_buffers(kind, len(lengths), buffers, children=[items])
+
+
+def split_struct(array: pa.Array) -> dict[str, pa.Array]:
+    """Each field's values. They are null where the struct is."""
+    return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
+
+
+def join_struct(fields: dict[str, pa.Array], count: int, nulls: Array | None = None) -> pa.Array:
+    """The reverse of `split_struct`. It needs `count` because there may be no fields."""
+    kind = pa.struct([(name, child.type) for name, child in fields.items()])
+    valid = None if nulls is None else from_numpy(~nulls).buffers()[1]
+    return pa.Array.from_buffers(kind, count, [valid], children=list(fields.values()))
+
+
+def split_union(array: pa.Array) -> tuple[list[pa.Array], Ints]:
+    """The children of a union, and where each value lies when they are put end to end."""
+    array = array.take(from_numpy(np.arange(len(array))))  # The accessors ignore slicing.
+    children = [array.field(number) for number in range(array.type.num_fields)]
+    starts = np.zeros(128, np.int64)
+    starts[array.type.type_codes] = offsets_of(np.array([len(child) for child in children]))[:-1]
+    if not len(array):
+        return children, starts[:0]
+    within = to_numpy(array.offsets) if array.type.mode == "dense" else np.arange(len(array))
+    return children, starts[to_numpy(array.type_codes)] + within
+
+
+def nulls_of(array: pa.Array) -> Array | None:
+    return null_mask(array) if array.null_count else None
+
+
+def value_sizes(array: pa.Array) -> Ints:
+    """About how many bytes each value takes."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return value_sizes(array.storage)
+    if pt.is_struct(kind):
+        return sum(map(value_sizes, array.flatten()), np.ones(len(array), np.int64))
+    if pt.is_union(kind):
+        children, places = split_union(array)
+        return np.concatenate([places[:0], *map(value_sizes, children)])[places] + 5
+    if types.is_list(kind) or pt.is_map(kind):
+        lengths, items = split_list(array)
+        if types.is_number(items.type):
+            return lengths * max(1, int(items.type.bit_width) // 8) + 4
+        return np.diff(offsets_of(value_sizes(items))[offsets_of(lengths)]) + 4
+    if types.is_text(kind) or types.is_bytes(kind):
+        return to_numpy(pc.binary_length(array)).astype(np.int64) + 4
+    return np.full(len(array), 0 if pt.is_null(kind) else max(1, kind.bit_width // 8), np.int64)
+
+
+def concat(arrays: Sequence[pa.Array]) -> pa.Array:
+    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)

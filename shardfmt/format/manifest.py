@@ -1,0 +1,173 @@
+"""A dataset's manifest, and the names of its files."""
+
+import base64
+import re
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+
+from shardfmt.errors import DamageError, StorageError
+from shardfmt.format.checksums import digest
+
+FORMAT = 1
+
+FILE_PATTERN = r"shards/[0-9a-f]{32}\.arrows\.zst|index/[0-9a-f]{32}\.index"
+MANIFEST_PATTERN = r"versions/(\d{6,})\.json"
+
+# Files are named by digest alone, so a manifest cannot point outside its dataset.
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+_HEAD = b'{"checksum":"%s",\n'
+_HEAD_SIZE = len(_HEAD % bytes(32))
+
+
+def shard_file(name: str) -> str:
+    return f"shards/{name}.arrows.zst"
+
+
+def index_file(name: str) -> str:
+    return f"index/{name}.index"
+
+
+def manifest_file(number: int) -> str:
+    return f"versions/{number:06d}.json"
+
+
+class Shard(msgspec.Struct, frozen=True):
+    name: Digest
+    content: Digest
+    size: Count
+    samples: Count
+    runs: Count
+    schema: bytes
+    index_size: Count
+    index_checksum: int
+
+    @property
+    def file(self) -> str:
+        return shard_file(self.name)
+
+
+class Lengths(msgspec.Struct, frozen=True):
+    """The index files with the lengths of some consecutive samples, by column."""
+
+    samples: Count
+    columns: dict[str, Digest]
+
+
+class ListColumn(msgspec.Struct, frozen=True):
+    """Facts about a column of number lists."""
+
+    tokens: Count
+    longest: Count
+    null_items: bool
+
+
+class Tokenizer(msgspec.Struct, frozen=True):
+    name: str
+    fingerprint: Digest
+    column: str
+    vocab_size: Count
+    eos_id: Count
+    pad_id: Count
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    fingerprint: Digest
+    schema: bytes
+    tokenizer: Tokenizer | None = None
+    made_with: dict[str, Any] = {}
+    lists: dict[str, ListColumn]
+    runs: list[Digest]
+    lengths: list[Lengths]
+    shards: list[Shard]
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    def indexes(self) -> list[str]:
+        lengths = (name for part in self.lengths for name in part.columns.values())
+        return list(dict.fromkeys([*self.runs, *lengths]))
+
+    def files(self) -> list[str]:
+        """Every file that this version needs, but for the manifest."""
+        return [*(shard.file for shard in self.shards), *map(index_file, self.indexes())]
+
+    def same_lengths(self, a: str, b: str) -> bool:
+        """Whether two list columns are equally long in every sample."""
+        return all(part.columns.get(a) == part.columns.get(b) for part in self.lengths)
+
+
+def fingerprint(schema: bytes, shards: list[Shard]) -> str:
+    return digest(schema + b"".join(bytes.fromhex(shard.content) for shard in shards))
+
+
+def decode_schema(data: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(data))
+
+
+def encode_manifest(manifest: Manifest | None) -> bytes:
+    """The manifest's file. None gives the stub that keeps the number of a removed version."""
+    if manifest is None:
+        return _sealed({"format": FORMAT, "removed": True})
+    fields = msgspec.to_builtins(manifest)
+    shards = fields.pop("shards")
+    # Shards mostly share a few schemas, so each is listed once.
+    schemas = {text: n for n, text in enumerate(dict.fromkeys(s["schema"] for s in shards))}
+    for shard in shards:
+        shard["schema"] = schemas[shard["schema"]]
+        shard["index_checksum"] = f"{shard['index_checksum']:016x}"
+    return _sealed({"format": FORMAT, **fields, "shard_schemas": list(schemas), "shards": shards})
+
+
+def decode_manifest(data: bytes, place: str) -> Manifest | None:
+    """The reverse of `encode_manifest`. `place` names the file in errors."""
+
+    def damaged(fault: str) -> DamageError:
+        return DamageError.at(place, f"is damaged: {fault}")
+
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise damaged("it is not a JSON object") from None
+    if fields.get("format", FORMAT) != FORMAT:
+        # Before the checksum, which another format may compute differently.
+        raise StorageError(
+            f"{place} has format version {fields['format']!r}, but this release of shardfmt "
+            f"reads version {FORMAT}.\nUpgrade shardfmt"
+            + ("." if is_sealed(data) else ", or restore the file if it was changed.")
+        )
+    if not is_sealed(data):
+        raise damaged("it does not match its checksum")
+    if fields.get("removed"):
+        return None
+    try:
+        schemas = [base64.b64decode(text) for text in fields["shard_schemas"]]
+        for shard in fields["shards"]:
+            shard["schema"] = schemas[shard["schema"]]
+            shard["index_checksum"] = int(shard["index_checksum"], 16)
+        manifest = msgspec.convert(fields, Manifest)
+        for schema in (manifest.schema, *schemas):
+            decode_schema(schema)
+    except (LookupError, TypeError, ValueError, OSError) as error:
+        raise damaged(f"it does not follow the format ({error!r})") from None
+    return manifest
+
+
+def is_sealed(data: bytes) -> bool:
+    return data[:_HEAD_SIZE] == _HEAD % digest(data[_HEAD_SIZE:]).encode()
+
+
+def manifest_number(name: str) -> int | None:
+    match = re.fullmatch(MANIFEST_PATTERN, name)
+    return int(match[1]) if match else None
+
+
+def _sealed(fields: dict[str, Any]) -> bytes:
+    """`fields` as JSON, one key a line, after a first line with the checksum of the others."""
+    lines = [msgspec.json.encode({key: value})[1:-1] for key, value in fields.items()]
+    body = b",\n".join(lines) + b"}\n"
+    return _HEAD % digest(body).encode() + body

@@ -1,0 +1,147 @@
+"""The bytes of a shard: zstd frames that together hold one Arrow stream, then an index."""
+
+import struct
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+import zstandard
+
+from shardfmt.format import arrays, types
+from shardfmt.format.checksums import checksum
+from shardfmt.format.manifest import Shard
+from shardfmt.format.tables import Table, encode_table
+
+BLOCK_SIZE = 256 * 1024
+RUN_SIZE = 2 * 1024 * 1024
+"""Both count bytes before compression, so that no cut depends on the version of zstd."""
+
+MAX_SAMPLE_SIZE = 2**30
+TOO_LARGE = "the record is larger than 1 GiB. Split it into several."
+
+TOKENS = "tokens:"
+"""Starts the name of a column of the run table that counts a list column's items."""
+
+_END_OF_STREAM = struct.pack("<Ii", 0xFFFFFFFF, 0)
+_SKIPPABLE_FRAME = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A50
+_LEVEL = 3
+
+
+@dataclass
+class EncodedShard:
+    """What the manifest and the index files need to know about a finished shard."""
+
+    entry: Shard
+    runs: Table
+    lengths: Table
+    null_items: set[str]
+
+
+class ShardEncoder:
+    """Turns blocks of one type into the bytes of a shard, which it hands to `write`."""
+
+    def __init__(self, kind: pa.StructType, write: Callable[[bytes], None]) -> None:
+        self.kind = kind
+        self.raw_size = 0
+        self._write = write
+        self._compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self._schema = pa.schema(kind)
+        self._size = 0
+        self._name, self._content = xxhash.xxh3_128(), xxhash.xxh3_128()
+        self._blocks: list[dict[str, int]] = []
+        self._runs: list[Counter[str]] = []
+        self._run, self._run_checksum = Counter[str](), xxhash.xxh3_64()
+        self._lengths: dict[str, list[arrays.Array]] = {
+            field.name: [] for field in kind if _has_lengths(field.type)
+        }
+        self._null_items: set[str] = set()
+        self._add_frame(self._schema.serialize())
+
+    def add_block(self, samples: pa.StructArray) -> None:
+        if self._run["raw_size"] >= RUN_SIZE and self._run["samples"]:
+            self._end_run()
+        raw = pa.RecordBatch.from_struct_array(samples).serialize()
+        offset, frame = self._size, self._add_frame(raw)
+        self._blocks.append(
+            {
+                "offset": offset,
+                "size": len(frame),
+                "raw_size": len(raw),
+                "samples": len(samples),
+                "checksum": checksum(frame),
+            }
+        )
+        self._run["samples"] += len(samples)
+        for name, parts in self._lengths.items():
+            lengths, items = arrays.split_list(samples.field(name))
+            parts.append(lengths.astype(np.uint32))
+            self._run[TOKENS + name] += len(items)
+            if items.null_count:
+                self._null_items.add(name)
+
+    def finish(self) -> EncodedShard:
+        self._add_frame(_END_OF_STREAM)
+        index = encode_table(_table(self._blocks))
+        self._add_bytes(_SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(index)) + index)
+        self._end_run()
+        entry = Shard(
+            name=self._name.hexdigest(),
+            content=self._content.hexdigest(),
+            size=self._size,
+            samples=sum(run["samples"] for run in self._runs),
+            runs=len(self._runs),
+            schema=self._schema.serialize().to_pybytes(),
+            index_size=len(index),
+            index_checksum=checksum(index),
+        )
+        lengths = {name: np.concatenate(parts) for name, parts in self._lengths.items()}
+        return EncodedShard(entry, _table(list(map(dict, self._runs))), lengths, self._null_items)
+
+    def _add_frame(self, raw: bytes) -> bytes:
+        frame = self._compressor.compress(raw)
+        self._content.update(raw)
+        self._run["raw_size"] += len(raw)
+        self.raw_size += len(raw)
+        self._add_bytes(frame)
+        return frame
+
+    def _add_bytes(self, data: bytes) -> None:
+        self._write(data)
+        self._name.update(data)
+        self._run_checksum.update(data)
+        self._run["size"] += len(data)
+        self._size += len(data)
+
+    def _end_run(self) -> None:
+        self._content.update(struct.pack("<q", self._run["raw_size"]))
+        self._run["checksum"] = self._run_checksum.intdigest()
+        self._runs.append(self._run)
+        self._run, self._run_checksum = Counter(), xxhash.xxh3_64()
+
+
+def decompress(data: bytes, raw_size: int) -> pa.Buffer:
+    """The content of one or more frames."""
+    return pa.decompress(data, raw_size, codec="zstd")
+
+
+def decode_blocks(raw: pa.Buffer, schema: pa.Schema) -> list[pa.RecordBatch]:
+    """The blocks in a decompressed run or block. They share the memory of `raw`."""
+    blocks = []
+    for message in pa.ipc.MessageReader.open_stream(raw):
+        if message.type != "schema":
+            blocks.append(pa.ipc.read_record_batch(message, schema))
+            blocks[-1].validate()
+    return blocks
+
+
+def _has_lengths(kind: pa.DataType) -> bool:
+    # A list of nulls may turn out to be a list of numbers in another shard.
+    return types.is_list(kind) and (types.is_number_list(kind) or kind.value_type == pa.null())
+
+
+def _table(rows: list[dict[str, int]]) -> Table:
+    return {name: np.array([row[name] for row in rows], np.uint64) for name in rows[0]}

@@ -1,0 +1,138 @@
+"""A folder on a local or network disk."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from shardfmt.errors import NotFoundError, StorageError
+from shardfmt.storage.store import Draft, Store
+
+DRAFT_PATTERN = r"\.shardfmt-[0-9a-f]{16}\.tmp"
+
+
+class LocalStore(Store):
+    def __init__(self, path: str) -> None:
+        self.location = path
+        # Absolute, so that a later change of working directory does not move the dataset.
+        self._root = Path(os.path.expanduser(path)).absolute()
+
+    def child(self, name: str) -> "LocalStore":
+        child = LocalStore(str(self._root / name))
+        child.location = self.locate(name)
+        return child
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        with _explained("read", self.locate(name)), self.open(name) as file:
+            left = max(0, os.fstat(file.fileno()).st_size - start)
+            file.seek(start)
+            return file.read(left if size is None else min(size, left))
+
+    def open(self, name: str) -> BinaryIO:
+        with _explained("read", self.locate(name)):
+            return (self._root / name).open("rb")
+
+    def size(self, name: str) -> int:
+        with _explained("read", self.locate(name)):
+            return (self._root / name).stat().st_size
+
+    def files(self) -> Iterator[str]:
+        if self._root.is_file():
+            raise StorageError(f"{self.location} is a file, but a folder was expected.")
+        for folder, _, names in os.walk(self._root):
+            yield from (Path(folder, name).relative_to(self._root).as_posix() for name in names)
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._drafted(data) as draft:
+            draft.publish(name)
+
+    def create(self, name: str, data: bytes) -> bool:
+        with self._drafted(data) as draft:
+            return draft.publish_if_new(name)
+
+    def draft(self) -> "_LocalDraft":
+        return _LocalDraft(self._root, self.location)
+
+    def delete(self, name: str) -> None:
+        with _explained("delete", self.locate(name)):
+            (self._root / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _drafted(self, data: bytes) -> Iterator["_LocalDraft"]:
+        draft = self.draft()
+        try:
+            draft.write(data)
+            yield draft
+        finally:
+            draft.discard()
+
+
+class _LocalDraft(Draft):
+    def __init__(self, root: Path, location: str) -> None:
+        self._root, self._location = root, location
+        self._path = root / f".shardfmt-{secrets.token_hex(8)}.tmp"
+        with _explained("write to", location):
+            root.mkdir(parents=True, exist_ok=True)
+            # Unbuffered, so that a forked child has nothing to flush into the file when it exits.
+            self._file = self._path.open("xb", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        with _explained("write to", self._location):
+            while view:
+                view = view[self._file.write(view) :]
+
+    def publish(self, name: str) -> None:
+        with self._publishing(name) as target:
+            self._path.replace(target)
+
+    def publish_if_new(self, name: str) -> bool:
+        with self._publishing(name) as target:
+            try:
+                try:
+                    os.link(self._path, target)
+                except (FileExistsError, FileNotFoundError):
+                    raise
+                except OSError:
+                    # No hard links here (FAT, some FUSE mounts): claim the name, then fill it.
+                    target.touch(exist_ok=False)
+                    self._path.replace(target)
+            except FileExistsError:
+                return False
+        return True
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+            self._path.unlink()
+
+    @contextmanager
+    def _publishing(self, name: str) -> Iterator[Path]:
+        target = self._root / name
+        with _explained("write to", self._location):
+            os.fsync(self._file.fileno())
+            self._file.close()
+            target.parent.mkdir(exist_ok=True)
+            yield target
+        _sync_folder(target.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    with suppress(OSError):  # Not every system can open or sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _explained(action: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        kind = NotFoundError if missing else StorageError
+        raise kind(f"Cannot {action} {place}: {error.strerror or error}.") from error

@@ -1,0 +1,96 @@
+"""What the layers above need from a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from shardfmt.errors import DamageError, NotFoundError
+
+Check = Callable[[bytes], bool]
+
+
+class Store(ABC):
+    """A folder of files, named by relative paths with forward slashes. Stores can be pickled.
+
+    Methods raise `NotFoundError` for a missing file and `StorageError` for any other fault.
+    """
+
+    location: str
+    """The folder as messages show it."""
+
+    def locate(self, name: str) -> str:
+        """A file's full name as messages show it."""
+        return f"{self.location.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def child(self, name: str) -> "Store":
+        """The store of a subfolder."""
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        """`size` bytes from `start`, or fewer where the file ends. By default the whole file."""
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """A file to read from and seek in."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def files(self) -> Iterator[str]:
+        """The names of all files, at any depth and in any order."""
+
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None:
+        """Write a file, atomically and durably, replacing any of that name."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Like `put`, but if the name is taken, change nothing and return False."""
+
+    @abstractmethod
+    def draft(self) -> "Draft":
+        """Start a large file whose name is known only once it is written."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file if it is there."""
+
+    def exists(self, name: str) -> bool:
+        try:
+            self.size(name)
+        except NotFoundError:
+            return False
+        return True
+
+    def read_checked(
+        self, name: str, check: Check, start: int = 0, size: int | None = None
+    ) -> bytes:
+        """Bytes of a dataset's file that passed `check`. Anything else is damage."""
+        try:
+            data = self.read(name, start, size)
+        except NotFoundError:
+            raise self.damage(name, "is missing") from None
+        if size is not None and len(data) != size:
+            raise self.damage(name, f"is cut short: it ends before byte {start + size:,}")
+        if not check(data):
+            span = f"bytes {start:,} to {start + len(data):,}"
+            raise self.damage(name, f"is damaged: {span} do not match their checksum")
+        return data
+
+    def damage(self, name: str, fault: str) -> DamageError:
+        return DamageError.at(self.locate(name), fault)
+
+
+class Draft(ABC):
+    """A file that no reader sees until it is published."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def publish(self, name: str) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
