@@ -1,0 +1,81 @@
+"""The global order: the list of all rows is cut into lanes, which give a row each in turn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardfmt.format.arrays import Ints, offsets_of
+
+Progress = tuple[tuple[int, int], ...]
+"""For each way in which an epoch has been cut so far: its lanes, and the rows taken from them."""
+
+
+class Lanes:
+    """Maps an epoch's turns to positions in its list of rows, after some `progress`.
+
+    With as many lanes as before, the turns go on from `taken`. Otherwise what is left of the old
+    lanes is put end to end and cut anew.
+    """
+
+    def __init__(self, rows: int, count: int, progress: Sequence[tuple[int, int]] = ()) -> None:
+        stages = list(progress)
+        self.count = count
+        self.taken = stages.pop()[1] if stages and stages[-1][0] == count else 0
+        self._before = tuple(stages)
+        self._stages = []
+        for lanes, taken in stages:
+            self._stages.append(_Stage(rows, lanes, taken))
+            rows -= taken
+        self.turns = rows
+        self._starts = _starts(rows, count)
+
+    def progress(self, taken: int) -> Progress:
+        """The progress once the turns up to `taken` are done."""
+        return (*self._before, (self.count, taken)) if taken else self._before
+
+    def positions(self, turns: Ints) -> Ints:
+        offsets, lanes = np.divmod(turns, self.count)
+        positions: Ints = self._starts[lanes] + offsets
+        for stage in reversed(self._stages):
+            positions = stage.before(positions)
+        return positions
+
+    def turns_of(self, positions: Ints) -> Ints:
+        """The reverse of `positions`. A row that has been taken gets -1."""
+        left = np.ones(len(positions), bool)
+        for stage in self._stages:
+            positions = stage.after(positions)
+            left &= positions >= 0
+        lanes = _lanes_of(self._starts, positions)
+        turns = (positions - self._starts[lanes]) * self.count + lanes
+        return np.where(left & (turns >= self.taken), turns, -1)
+
+
+class _Stage:
+    """A list of rows before and after the first rows of each lane were taken out."""
+
+    def __init__(self, rows: int, lanes: int, taken: int) -> None:
+        self._starts = _starts(rows, lanes)
+        used = np.diff(_starts(taken, lanes))
+        self._resumes = self._starts[:-1] + used
+        self._left_starts = offsets_of(np.diff(self._starts) - used)
+
+    def before(self, positions: Ints) -> Ints:
+        lanes = _lanes_of(self._left_starts, positions)
+        return self._resumes[lanes] + positions - self._left_starts[lanes]
+
+    def after(self, positions: Ints) -> Ints:
+        lanes = _lanes_of(self._starts, positions)
+        offsets = positions - self._resumes[lanes]
+        return np.where(offsets >= 0, self._left_starts[lanes] + offsets, -1)
+
+
+def _starts(rows: int, lanes: int) -> Ints:
+    """Where equal lanes start. The first ones hold the odd rows, so that no turn is missing."""
+    size, odd = divmod(rows, lanes)
+    numbers = np.arange(lanes + 1)
+    return numbers * size + np.minimum(numbers, odd)
+
+
+def _lanes_of(starts: Ints, positions: Ints) -> Ints:
+    return np.searchsorted(starts, positions, side="right") - 1

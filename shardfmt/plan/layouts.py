@@ -1,0 +1,131 @@
+"""`Pack` and `Pad`: how samples of tokens become rows."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from shardfmt import options
+from shardfmt.errors import UsageError
+
+Overlong = Literal["split", "truncate", "drop", "error"]
+
+_GROUP_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Put several samples in each row of `seq_len` tokens.
+
+    Args:
+        strategy: "best-fit" keeps samples whole and fills rows best. "in-order" keeps them whole
+            and in order. "concat" joins them and cuts anywhere.
+        overlong: What happens to a sample longer than a row.
+        max_samples: The most samples in a row.
+        keys: Which of "input_ids", "position_ids" and "labels" to build; by default all.
+        with_index: Add `__index__`, each token's sample, which is -1 on padding.
+        column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
+        pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
+    """
+
+    seq_len: int
+    _: KW_ONLY
+    strategy: Literal["best-fit", "in-order", "concat"] = "best-fit"
+    overlong: Overlong = "split"
+    max_samples: int | None = None
+    keys: Sequence[str] | None = None
+    with_index: bool = False
+    column: str | None = None
+    pad_id: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seq_len", options.whole("seq_len", self.seq_len))
+        options.choice("strategy", self.strategy, ["best-fit", "in-order", "concat"])
+        if "attention_mask" in (options.names("keys", self.keys) or ()):
+            raise UsageError(
+                "Pack builds no attention_mask: given one, models ignore position_ids and attend "
+                "across samples. Leave it out of keys."
+            )
+        _check(self, ["max_samples"], ["input_ids", "position_ids", "labels"])
+
+    @property
+    def _limit(self) -> int:
+        return self.seq_len
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Give each sample a row, padded to `length` or else to the longest in its batch.
+
+    Args:
+        multiple_of: Round the batch's width up to a multiple of this.
+        max_length: Pad to the batch's longest, but treat samples beyond this as overlong.
+        overlong: What happens to a sample longer than `length` or `max_length`.
+        group_by_length: Sort each 1,024 rows, or as many as given, by length, to save padding.
+        keys: Which of "input_ids", "attention_mask", "position_ids" and "labels" to build. By
+            default the first two, and "labels" if the dataset has them.
+        with_index: Add `__index__`, each row's sample, which is -1 for filler.
+        column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
+        pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
+    """
+
+    length: int | None = None
+    _: KW_ONLY
+    multiple_of: int = 1
+    max_length: int | None = None
+    overlong: Overlong = "error"
+    group_by_length: bool | int = False
+    keys: Sequence[str] | None = None
+    with_index: bool = False
+    column: str | None = None
+    pad_id: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "multiple_of", options.whole("multiple_of", self.multiple_of))
+        _check(
+            self,
+            ["length", "max_length"],
+            ["input_ids", "attention_mask", "position_ids", "labels"],
+        )
+        if not isinstance(self.group_by_length, bool):
+            options.whole("group_by_length", self.group_by_length)
+        if self.length and self.max_length:
+            raise UsageError("Pass length for a fixed width or max_length for a limit, not both.")
+        if self._limit and self._limit % self.multiple_of:
+            raise UsageError(
+                f"A length of {self._limit} is not a multiple of {self.multiple_of}. "
+                "Change it, or multiple_of."
+            )
+
+    @property
+    def _limit(self) -> int | None:
+        return self.length or self.max_length
+
+    @property
+    def _group_size(self) -> int:
+        return _GROUP_SIZE if self.group_by_length is True else int(self.group_by_length)
+
+
+Layout = Pack | Pad | None
+
+
+def describe(layout: Layout, column: str | None) -> str:
+    """All of a layout that decides which samples make which row. Saved states hold this text."""
+    if layout is None:
+        return "plain samples"
+    shared = f"overlong={layout.overlong!r}, column={column!r}"
+    if isinstance(layout, Pad):
+        return f"Pad(max_length={layout._limit}, group_by_length={layout._group_size}, {shared})"
+    return (
+        f"Pack({layout.seq_len}, strategy={layout.strategy!r}, "
+        f"max_samples={layout.max_samples}, {shared})"
+    )
+
+
+def _check(layout: Pack | Pad, sizes: list[str], keys: list[str]) -> None:
+    options.choice("overlong", layout.overlong, ["split", "truncate", "drop", "error"])
+    for name, least in {**dict.fromkeys(sizes, 1), "pad_id": 0}.items():
+        if (value := getattr(layout, name)) is not None:
+            object.__setattr__(layout, name, options.whole(name, value, least))
+    object.__setattr__(layout, "keys", options.names("keys", layout.keys))
+    for key in layout.keys or ():
+        options.choice("Each of keys", key, keys)

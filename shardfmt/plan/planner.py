@@ -1,0 +1,161 @@
+"""The list of all rows of an epoch, window by window."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardfmt import options
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.plan import rows, windows
+from shardfmt.plan.layouts import Layout, Pack
+from shardfmt.plan.randomness import Random, random_for
+from shardfmt.plan.windows import Windows
+
+# Where windows do not affect the rows, small ones start sooner and take less memory.
+_SEQUENTIAL_WINDOW = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a plan needs to know about a dataset. The arrays have an entry for each run."""
+
+    fingerprint: str
+    sizes: Ints
+    raw_sizes: Ints
+    samples: Ints
+    tokens: Ints
+    longest: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """The options, beside the layout, that decide the order of the rows."""
+
+    shuffle: bool
+    seed: int
+    window_size: int
+
+    @classmethod
+    def of(cls, shuffle: bool, seed: int, window_size: int | str) -> "Order":
+        """From a user's arguments. Without shuffling, the seed plays no part."""
+        seed = options.whole("seed", seed, None)
+        return cls(
+            bool(shuffle), seed if shuffle else 0, options.byte_size("window_size", window_size)
+        )
+
+
+@dataclass
+class Losses:
+    """What a layout leaves out of every epoch."""
+
+    dropped_samples: int = 0
+    truncated_samples: int = 0
+    dropped_tokens: int = 0
+    empty_samples: int | None = None
+    """Samples with no tokens to pack. None if that is not known."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The windows in an epoch's order. The one in `slot` holds the rows from `starts[slot]`."""
+
+    windows: Windows
+    order: Ints
+    starts: Ints
+    labels: tuple[int | str, ...] | None
+
+    def runs(self, slot: int) -> Ints:
+        return self.windows.runs(self.order[slot])
+
+    def slots(self, positions: Ints) -> Ints:
+        return np.searchsorted(self.starts, positions, side="right") - 1
+
+    def random(self, slot: int) -> Random | None:
+        return None if self.labels is None else random_for(*self.labels, slot)
+
+
+class Plan:
+    """Counts the rows once; their number is the same for every seed and epoch.
+
+    `read_lengths` gives every sample's length. It is called only if totals do not suffice.
+    """
+
+    def __init__(
+        self, metadata: Metadata, layout: Layout, order: Order, read_lengths: Callable[[], Array]
+    ) -> None:
+        self.metadata, self.layout, self.order = metadata, layout, order
+        self.losses = Losses()
+        self._first_samples = offsets_of(metadata.samples)
+        limit = rows.limit_of(layout)
+        overlong = limit is not None and metadata.longest > limit
+        self._packed: Windows | None = None
+        if isinstance(layout, Pack):
+            # The windows must not change with the seed, or the number of rows would.
+            self._packed = self._group("pack", metadata.fingerprint)
+            if layout.strategy == "concat" and not overlong and not layout.max_samples:
+                self._rows = -(-self._packed.totals(metadata.tokens) // layout.seq_len)
+            else:
+                self._rows = self._count_packed(layout, self._packed, self._checked(read_lengths()))
+        elif layout is not None and overlong:
+            lengths = self._checked(read_lengths())
+            by_run = (
+                self._lengths(lengths, np.array([run])) for run in range(len(metadata.samples))
+            )
+            self._rows = np.array([rows.count_padded(layout, each).sum() for each in by_run])
+        else:
+            self._rows = metadata.samples
+        self.rows = int(self._rows.sum())
+
+    def epoch(self, epoch: int) -> Epoch:
+        seed = self.order.seed
+        if self._packed is None:
+            grouped = self._group("windows", seed, epoch)
+            counts = grouped.totals(self._rows)
+        else:
+            grouped, counts = self._packed, self._rows
+        if not self.order.shuffle:
+            return Epoch(grouped, np.arange(len(grouped)), offsets_of(counts), None)
+        order = random_for("order", seed, epoch).permutation(len(grouped))
+        return Epoch(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
+
+    def _group(self, *labels: int | str) -> Windows:
+        size, layout = self.order.window_size, self.layout
+        if self.order.shuffle:
+            return windows.group(self.metadata.raw_sizes, size, random_for(*labels))
+        if layout is None or not (isinstance(layout, Pack) or layout.group_by_length):
+            size = min(size, _SEQUENTIAL_WINDOW)
+        return windows.group(self.metadata.raw_sizes, size, None)
+
+    def _count_packed(self, layout: Pack, grouped: Windows, lengths: Array) -> Ints:
+        self.losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
+        by_window = (self._lengths(lengths, grouped.runs(w)) for w in range(len(grouped)))
+        return np.array([rows.count_packed(layout, each) for each in by_window], np.int64)
+
+    def _lengths(self, lengths: Array, runs: Ints) -> Ints:
+        firsts = self._first_samples
+        return np.concatenate(
+            [lengths[firsts[run] : firsts[run + 1]] for run in runs], dtype=np.int64
+        )
+
+    def _checked(self, lengths: Array) -> Array:
+        """Count what the overlong policy leaves out, or refuse it, on every rank alike."""
+        layout, limit = self.layout, rows.limit_of(self.layout)
+        if layout is None or limit is None or self.metadata.longest <= limit:
+            return lengths
+        over = np.flatnonzero(lengths > limit)
+        tokens = int(lengths[over].sum(dtype=np.int64))
+        if layout.overlong == "error":
+            raise UsageError(
+                f"Sample {over[0]} has {lengths[over[0]]:,} tokens, but a row holds {limit:,}. "
+                f"In all, {len(over):,} are too long, with up to {self.metadata.longest:,}.\n"
+                'Make the rows longer, or pass overlong="split", "truncate" or "drop".'
+            )
+        if layout.overlong == "drop":
+            self.losses = Losses(dropped_samples=len(over), dropped_tokens=tokens)
+        elif layout.overlong == "truncate":
+            self.losses = Losses(
+                truncated_samples=len(over), dropped_tokens=tokens - len(over) * limit
+            )
+        return lengths
