@@ -1,0 +1,1 @@
+"""Random access, and assembling batches: NumPy and Arrow, without torch."""

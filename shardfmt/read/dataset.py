@@ -1,0 +1,120 @@
+"""`open` and `Dataset`: random access."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.format import arrays
+from shardfmt.format.types import ID
+from shardfmt.read.reader import Reader, open_reader
+from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples
+from shardfmt.storage import Location
+
+
+def open(path: Location, *, split: str | None = None) -> "Dataset":
+    """Open the dataset in the folder `path`, or in its subfolder `split`."""
+    return Dataset(open_reader(path, split))
+
+
+class Dataset:
+    """The samples of a dataset, by position. Get one from `shardfmt.open`.
+
+    A sample is a dict of the columns, `__id__` and `__index__`.
+    """
+
+    def __init__(self, _reader: Reader) -> None:
+        self._reader = _reader
+        self._kind = sample_type(_reader, _reader.schema.names)
+        self._blocks = functools.lru_cache(256)(_reader.blocks)
+        self._block = functools.lru_cache(8)(self._read_block)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns and their types."""
+        return self._reader.schema
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the content, which does not depend on where or how well it is compressed."""
+        return self._reader.manifest.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
+        if isinstance(index, slice):
+            return self.take(range(len(self))[index])
+        return self.take([index])[0]
+
+    def take(self, indices: Iterable[int]) -> list[Sample]:
+        """The samples at these positions, in this order. Each block is read once."""
+        wanted = [self._position(index) for index in indices]
+        by_block = defaultdict(list)
+        for place, index in enumerate(wanted):
+            shard = _holder(self._reader.first_samples, index)
+            by_block[shard, _holder(self._blocks(shard).first_sample, index)].append(place)
+        samples: dict[int, Sample] = {}
+        for (shard, block), places in by_block.items():
+            chosen = [wanted[place] for place in places]
+            rows = np.array(chosen) - self._blocks(shard).first_sample[block]
+            held = as_struct(self._block(shard, block).take(arrays.from_numpy(rows)), self._kind)
+            samples.update(zip(places, to_samples(held, chosen), strict=True))
+        return [samples[place] for place in range(len(wanted))]
+
+    __getitems__ = take  # torch's DataLoader looks for this name.
+
+    def __iter__(self) -> Iterator[Sample]:
+        first = 0
+        for block in self._all_blocks():
+            yield from to_samples(as_struct(block, self._kind), range(first, first + len(block)))
+            first += len(block)
+
+    def to_arrow(self, *, columns: Iterable[str] | None = None, ids: bool = False) -> pa.Table:
+        """The whole dataset, or some columns, in memory. With `ids`, a column `__id__` too."""
+        fields = [self.schema.field(name) for name in self._reader.chosen_columns(columns)]
+        schema = pa.schema([*fields, (ID, pa.string())] if ids else fields)
+        batches = []
+        for block in self._all_blocks():
+            held = arrays.split_struct(as_struct(block, pa.struct(fields)))
+            if ids:
+                held[ID] = pa.array(hex_ids(block[ID]))
+            batches.append(pa.RecordBatch.from_struct_array(arrays.join_struct(held, len(block))))
+        return pa.Table.from_batches(batches, schema)
+
+    def __repr__(self) -> str:
+        location, names = self._reader.store.location, self.schema.names
+        return f"<shardfmt.Dataset {location!r}: {len(self):,} samples, columns {names}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._reader,)
+
+    def _position(self, index: int) -> int:
+        try:
+            return range(len(self))[operator.index(index)]
+        except IndexError:
+            raise IndexError(f"There is no sample {index}: there are {len(self):,}.") from None
+        except TypeError:
+            raise TypeError(
+                f"A sample is found by its position, not by {index!r:.60}. "
+                "Use take() for several samples, and to_arrow() for columns."
+            ) from None
+
+    def _read_block(self, shard: int, block: int) -> pa.RecordBatch:
+        return self._reader.read(self._blocks(shard), block)[0]
+
+    def _all_blocks(self) -> Iterator[pa.RecordBatch]:
+        for run in range(len(self._reader.runs)):
+            yield from self._reader.read(self._reader.runs, run)
+
+
+def _holder(first_samples: arrays.Ints, index: int) -> int:
+    return int(first_samples.searchsorted(index, side="right")) - 1

@@ -1,0 +1,50 @@
+"""A description of a dataset, from its metadata alone."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shardfmt.format import types
+from shardfmt.format.manifest import FORMAT
+from shardfmt.read.reader import Reader
+
+# Bins end at powers of two, as rows do, so that users can read off how many samples would fit.
+_BIN_ENDS = np.array([0, *(2**power for power in range(33))])
+
+
+def facts_of(reader: Reader) -> dict[str, Any]:
+    manifest = reader.manifest
+    return {
+        "format": FORMAT,
+        "fingerprint": manifest.fingerprint,
+        "samples": len(reader),
+        "shards": len(manifest.shards),
+        "stored_bytes": sum(shard.size for shard in manifest.shards),
+        "raw_bytes": int(reader.runs.raw_size.sum()),
+        "columns": {field.name: types.describe(field.type) for field in reader.schema},
+        "tokenizer": msgspec.to_builtins(manifest.tokenizer),
+        "made_with": manifest.made_with,
+        "lengths": {name: _lengths(reader, name) for name in manifest.lists if len(reader)},
+    }
+
+
+def _lengths(reader: Reader, column: str) -> dict[str, Any]:
+    facts = reader.manifest.lists[column]
+    counts, shortest = np.zeros(len(_BIN_ENDS), np.int64), facts.longest
+    for lengths in reader.lengths(column):
+        counts += np.bincount(np.searchsorted(_BIN_ENDS, lengths), minlength=len(counts))
+        shortest = min(shortest, int(lengths.min()))
+    first, last = np.searchsorted(_BIN_ENDS, [shortest, facts.longest])
+    return {
+        "total": facts.tokens,
+        "min": shortest,
+        "max": facts.longest,
+        "mean": facts.tokens / len(reader),
+        "histogram": [
+            {"min": int(end // 2 + 1) if end else 0, "max": int(end), "samples": int(count)}
+            for end, count in zip(
+                _BIN_ENDS[first : last + 1], counts[first : last + 1], strict=True
+            )
+        ],
+    }

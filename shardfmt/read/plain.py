@@ -1,0 +1,62 @@
+"""Rows that are one sample each, and batches that are lists of samples."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.format import arrays
+from shardfmt.format.arrays import Flags, Ints
+from shardfmt.format.casts import conform
+from shardfmt.plan.randomness import Random
+from shardfmt.plan.rows import arrange
+from shardfmt.read.reader import Reader
+from shardfmt.read.samples import Sample, as_struct, compact_type, sample_type, to_samples
+
+
+@dataclass(frozen=True)
+class SampleRows:
+    samples: pa.StructArray
+    picks: Ints
+    """Each row's place in `samples`."""
+    facts: Ints
+    """A line for each row, which starts with its sample's position in the dataset."""
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def take(self, rows: Ints) -> "SampleRows":
+        samples = self.samples.take(arrays.from_numpy(self.picks[rows]))
+        return SampleRows(samples, np.arange(len(rows)), self.facts[rows])
+
+    def followed_by(self, others: list["SampleRows"]) -> "SampleRows":
+        samples = pa.concat_arrays([part.samples for part in (self, *others)])
+        facts = np.concatenate([part.facts for part in (self, *others)])
+        return SampleRows(samples, np.arange(len(samples)), facts)
+
+
+def gather_samples(blocks: Iterable[pa.RecordBatch], kind: pa.StructType) -> pa.StructArray:
+    return arrays.concat([as_struct(block, kind) for block in blocks])
+
+
+def spans(sizes: list[int]) -> Iterator[slice]:
+    return (slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))
+
+
+class PlainAssembler:
+    def __init__(self, reader: Reader, columns: Sequence[str]) -> None:
+        self._kind = sample_type(reader, columns)
+        self._compact = compact_type(reader, self._kind)
+
+    def rows(
+        self, blocks: Iterable[pa.RecordBatch], indices: Ints, random: Random | None
+    ) -> SampleRows:
+        picks = arrange(None, np.zeros_like(indices), random).order
+        return SampleRows(gather_samples(blocks, self._compact), picks, indices[picks, None])
+
+    def batches(self, rows: SampleRows, sizes: list[int], filler: Flags) -> Iterator[list[Sample]]:
+        indices = np.where(filler, -1, rows.facts[:, 0]).tolist()
+        samples = to_samples(conform(rows.samples, self._kind), indices)
+        return (samples[span] for span in spans(sizes))

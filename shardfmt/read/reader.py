@@ -1,0 +1,182 @@
+"""One version of a dataset: fetching its blocks, runs and indexes, checked and decoded."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import zstandard
+
+from shardfmt import options
+from shardfmt.errors import StorageError, UsageError
+from shardfmt.format import shard as shards
+from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.format.checksums import checksum, digest
+from shardfmt.format.manifest import Manifest, decode_schema, index_file, manifest_file
+from shardfmt.format.tables import Table, concat_tables, decode_table
+from shardfmt.format.versions import newest_number, read_manifest
+from shardfmt.storage import Location, open_store
+from shardfmt.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs or blocks: ranges of shards that can be fetched, checked and decoded alone."""
+
+    shard: Ints
+    offset: Ints
+    size: Ints
+    raw_size: Ints
+    checksum: Array
+    first_sample: Ints
+    """It has one more entry: the sample after the last."""
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+
+class Reader:
+    def __init__(self, store: Store, number: int, manifest: Manifest) -> None:
+        self.store, self.number, self.manifest = store, number, manifest
+        self.schema = decode_schema(manifest.schema)
+        self.first_samples = offsets_of(np.array([s.samples for s in manifest.shards], np.int64))
+        self.shard_schemas = {s: decode_schema(s) for s in {s.schema for s in manifest.shards}}
+
+    def __len__(self) -> int:
+        return int(self.first_samples[-1])
+
+    def chosen_columns(self, columns: Any) -> tuple[str, ...]:
+        """The user's choice of columns, checked; by default all of them."""
+        chosen = options.names("columns", columns)
+        if chosen is None:
+            return tuple(self.schema.names)
+        chosen = tuple(name for name in chosen if name not in ("__id__", "__index__"))
+        if unknown := [name for name in chosen if name not in self.schema.names]:
+            raise UsageError(
+                f"{self.store.location} has no column {options.quoted(unknown)}. "
+                f"Its columns are {options.quoted(self.schema.names)}."
+            )
+        return chosen
+
+    def ragged_columns(self) -> frozenset[str]:
+        """The columns of number lists that are not equally long in all samples."""
+        lists = self.manifest.lists.items()
+        return frozenset(name for name, facts in lists if facts.tokens != facts.longest * len(self))
+
+    @functools.cached_property
+    def runs(self) -> Spans:
+        table, counts = self._run_table, np.array([s.runs for s in self.manifest.shards], np.int64)
+        shard = np.repeat(np.arange(len(counts)), counts)
+        with self._decoding(manifest_file(self.number)):
+            offsets = offsets_of(table["size"])
+            runs = _spans(table, shard, offsets[:-1] - offsets[offsets_of(counts)[shard]], 0)
+            if not np.array_equal(runs.first_sample[offsets_of(counts)], self.first_samples):
+                raise ValueError("its shards and its run table differ")
+        return runs
+
+    def run_tokens(self, column: str) -> Ints:
+        tokens = self._run_table.get(shards.TOKENS + column, np.zeros(len(self.runs), np.int64))
+        return tokens.astype(np.int64)
+
+    def blocks(self, shard: int) -> Spans:
+        """The blocks of a shard, from its own index."""
+        entry = self.manifest.shards[shard]
+        data = self.store.read_checked(
+            entry.file,
+            lambda data: checksum(data) == entry.index_checksum,
+            entry.size - entry.index_size,
+            entry.index_size,
+        )
+        with self._decoding(entry.file):
+            table = decode_table(data)
+            offsets = table["offset"].astype(np.int64)
+            return _spans(table, np.full(len(offsets), shard), offsets, self.first_samples[shard])
+
+    def lengths(self, column: str) -> Iterator[Array]:
+        """The length of every sample's list in `column`, in parts."""
+        for part in self.manifest.lengths:
+            if (name := part.columns.get(column)) is None:
+                yield np.zeros(part.samples, np.uint8)
+                continue
+            with self._decoding(index_file(name)):
+                lengths = self.index(name)["length"]
+                if len(lengths) != part.samples:
+                    raise ValueError("it does not have a length for each sample")
+            yield lengths
+
+    def index(self, name: str) -> Table:
+        data = self.store.read_checked(index_file(name), lambda data: digest(data) == name)
+        with self._decoding(index_file(name)):
+            return decode_table(data)
+
+    def fetch(self, spans: Spans, number: int) -> bytes:
+        expected = int(spans.checksum[number])
+        return self.store.read_checked(
+            self.manifest.shards[spans.shard[number]].file,
+            lambda data: checksum(data) == expected,
+            int(spans.offset[number]),
+            int(spans.size[number]),
+        )
+
+    def decode(self, spans: Spans, number: int, data: bytes) -> list[pa.RecordBatch]:
+        """The blocks in the bytes that `fetch` gave, in their shard's own schema."""
+        entry = self.manifest.shards[spans.shard[number]]
+        with self._decoding(entry.file):
+            raw = shards.decompress(data, int(spans.raw_size[number]))
+            blocks = shards.decode_blocks(raw, self.shard_schemas[entry.schema])
+            if sum(map(len, blocks)) != spans.first_sample[number + 1] - spans.first_sample[number]:
+                raise ValueError("it does not hold as many samples as its index says")
+        return blocks
+
+    def read(self, spans: Spans, number: int) -> list[pa.RecordBatch]:
+        return self.decode(spans, number, self.fetch(spans, number))
+
+    @functools.cached_property
+    def _run_table(self) -> Table:
+        empty = dict.fromkeys(["size", "raw_size", "samples", "checksum"], np.zeros(0, np.uint8))
+        tables = [empty, *map(self.index, self.manifest.runs)]
+        with self._decoding(manifest_file(self.number)):
+            return concat_tables([(len(table["size"]), table) for table in tables])
+
+    @contextmanager
+    def _decoding(self, name: str) -> Iterator[None]:
+        """For bytes that match their checksum and still make no sense."""
+        try:
+            yield
+        except (pa.ArrowException, zstandard.ZstdError, LookupError, OSError, ValueError) as error:
+            raise self.store.damage(name, f"does not follow the format ({error})") from None
+
+
+def open_reader(path: Location, split: str | None = None) -> Reader:
+    root = open_store(path)
+    store = root if split is None else root.child(split)
+    while number := newest_number(store):
+        if manifest := read_manifest(store, number):
+            return Reader(store, number, manifest)
+        if newest_number(store) == number:  # Otherwise it was replaced just now.
+            raise store.damage(manifest_file(number + 1), "is missing")
+    raise StorageError(
+        f"{store.location} holds no dataset: {store.locate(manifest_file(1))} is missing.\n"
+        + _advice(root)
+    )
+
+
+def _advice(root: Store) -> str:
+    names = [name for name, _ in zip(root.files(), range(10_000), strict=False)]
+    ending = "/" + manifest_file(1)
+    if splits := sorted(name.removesuffix(ending) for name in names if name.endswith(ending)):
+        return f"Pass --split (split=) with one of {options.quoted(splits)}."
+    if any(name.startswith("shards/") for name in names):
+        return "Its conversion has not finished, or the file was lost. Run the conversion again."
+    return "Check the path, or make a dataset there with `shardfmt convert`."
+
+
+def _spans(table: Table, shard: Ints, offset: Ints, first_sample: int) -> Spans:
+    if table["raw_size"].max(initial=0) > 4 * shards.MAX_SAMPLE_SIZE:
+        raise ValueError("it claims a block of more than 4 GiB")
+    size, raw_size = table["size"].astype(np.int64), table["raw_size"].astype(np.int64)
+    firsts = offsets_of(table["samples"]) + first_sample
+    return Spans(shard, offset, size, raw_size, table["checksum"], firsts)

@@ -1,0 +1,58 @@
+"""Stored samples as the dicts that users get."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types as pt
+
+from shardfmt.format import arrays, types
+from shardfmt.format.casts import conform
+from shardfmt.format.to_python import column_values, records
+from shardfmt.format.types import ID, ID_TYPE, INDEX
+from shardfmt.read.reader import Reader
+
+Sample = dict[str, Any]
+
+
+def sample_type(reader: Reader, columns: Sequence[str]) -> pa.StructType:
+    """The type that samples are read as: some columns, and the id."""
+    fields = {name: reader.schema.field(name).type for name in columns}
+    return types.with_large_offsets(pa.struct({**fields, ID: ID_TYPE}))
+
+
+def compact_type(reader: Reader, kind: pa.StructType) -> pa.StructType:
+    """`kind` with its integers as narrow as all the shards allow, to hold many samples in."""
+    return _narrowed(kind, [pa.struct(schema) for schema in reader.shard_schemas.values()])
+
+
+def as_struct(block: pa.RecordBatch, kind: pa.StructType) -> pa.StructArray:
+    return conform(block.to_struct_array(), kind)
+
+
+def to_samples(samples: pa.StructArray, indices: Sequence[int]) -> list[Sample]:
+    fields = arrays.split_struct(samples)
+    ids = fields.pop(ID)
+    columns = {name: column_values(values) for name, values in fields.items()}
+    return records({**columns, ID: hex_ids(ids), INDEX: list(indices)}, len(samples))
+
+
+def hex_ids(ids: pa.Array) -> list[str]:
+    if not len(ids):
+        return []
+    size = ID_TYPE.byte_width
+    data = memoryview(ids.buffers()[1])[ids.offset * size : (ids.offset + len(ids)) * size]
+    return data.hex(" ", size).split(" ")
+
+
+def _narrowed(kind: pa.DataType, stored: list[pa.DataType]) -> pa.DataType:
+    stored = [each for each in stored if not pt.is_null(each)]
+    if pt.is_struct(kind):
+        found = {
+            f.name: [s[f.name].type for s in stored if s.get_field_index(f.name) >= 0] for f in kind
+        }
+        return pa.struct({field.name: _narrowed(field.type, found[field.name]) for field in kind})
+    if types.is_list(kind):
+        return types.with_item(kind, _narrowed(kind.value_type, [s.value_type for s in stored]))
+    return functools.reduce(types.unify, stored) if pt.is_integer(kind) and stored else kind

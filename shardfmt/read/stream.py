@@ -1,0 +1,117 @@
+"""One process's batches of one epoch, with the next window decoded ahead on a thread."""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.format import arrays
+from shardfmt.format.arrays import Ints
+from shardfmt.format.manifest import manifest_file
+from shardfmt.plan.cluster import Share
+from shardfmt.read.assembly import Rows
+from shardfmt.read.feed import Feed
+
+# Batches are built in groups: large enough to hide Python's costs, small enough for the CPU cache.
+_GROUP_BYTES = 2**19
+_SCAN_ROWS = 2**16
+
+
+@dataclass(frozen=True)
+class _Window:
+    rows: Rows
+    positions: Ints
+    """The place of each of `rows` in the epoch's list."""
+    last_step: int
+
+
+def stream_batches(feed: Feed, share: Share) -> Generator[Any, None, None]:
+    windows = _Windows(feed, share)
+    row_size = max(1, int(feed.plan.metadata.raw_sizes.sum()) // max(1, feed.plan.rows))
+    try:
+        for steps in share.steps(min(2048, _GROUP_BYTES // row_size)):
+            turns, filler = share.deal.turns(share.rank, steps)
+            rows = windows.take(share.lanes.positions(turns))
+            windows.release(int(steps[-1]))
+            yield from feed.assembler.batches(rows, share.deal.sizes(steps).tolist(), filler)
+    finally:
+        windows.close()
+
+
+class _Windows:
+    """The decoded windows that a worker has begun and not finished."""
+
+    def __init__(self, feed: Feed, share: Share) -> None:
+        self._feed, self._share = feed, share
+        self._epoch = feed.plan.epoch(share.epoch)
+        self._open: dict[int, _Window] = {}
+        self._coming: deque[tuple[int, Future[_Window]]] = deque()
+        self._slots = self._slots_by_first_use()
+        self._closed = threading.Event()
+        self._thread = ThreadPoolExecutor(1, "shardfmt-decode")
+
+    def take(self, positions: Ints) -> Rows:
+        slots = self._epoch.slots(positions)
+        if (slots == slots[0]).all():
+            return self._take(int(slots[0]), positions)
+        first, *others = (
+            self._take(int(slot), positions[slots == slot]) for slot in np.unique(slots)
+        )
+        return first.followed_by(others).take(np.argsort(np.argsort(slots, kind="stable")))
+
+    def release(self, step: int) -> None:
+        """Let go of the windows that no step after `step` needs, and start on the next one."""
+        self._open = {slot: held for slot, held in self._open.items() if held.last_step > step}
+        self._look_ahead()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _take(self, slot: int, positions: Ints) -> Rows:
+        while slot not in self._open:
+            self._look_ahead()
+            loaded, future = self._coming.popleft()
+            self._open[loaded] = future.result()
+        window = self._open[slot]
+        return window.rows.take(np.searchsorted(window.positions, positions))
+
+    def _look_ahead(self) -> None:
+        for slot in islice(self._slots, 1 - len(self._coming)):
+            self._coming.append((slot, self._thread.submit(self._load, slot)))
+
+    def _slots_by_first_use(self) -> Iterator[int]:
+        share, seen = self._share, set()
+        for steps in share.steps(_SCAN_ROWS):
+            slots = self._epoch.slots(share.lanes.positions(share.deal.turns(share.rank, steps)[0]))
+            for slot in dict.fromkeys(slots[np.diff(slots, prepend=-1) != 0].tolist()):
+                if slot not in seen:
+                    seen.add(slot)
+                    yield slot
+
+    def _load(self, slot: int) -> _Window:
+        reader, epoch = self._feed.reader, self._epoch
+        runs, firsts = epoch.runs(slot), reader.runs.first_sample
+        indices = arrays.ranges(firsts[runs], firsts[runs + 1] - firsts[runs])
+        rows = self._feed.assembler.rows(self._blocks(runs), indices, epoch.random(slot))
+        positions = np.arange(epoch.starts[slot], epoch.starts[slot + 1])
+        if len(rows) != len(positions):
+            raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
+        steps = self._share.steps_of(positions)
+        ours = np.flatnonzero(steps >= 0)
+        if len(ours) * 3 <= len(positions):  # The rest is for other workers and ranks.
+            rows, positions = rows.take(ours), positions[ours]
+        return _Window(rows, positions, int(steps.max()))
+
+    def _blocks(self, runs: Ints) -> Iterator[pa.RecordBatch]:
+        reader = self._feed.reader
+        for run in runs.tolist():
+            if self._closed.is_set():
+                raise CancelledError
+            yield from reader.read(reader.runs, run)

@@ -1,0 +1,122 @@
+"""Which columns a layout reads, and which keys it builds from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as pt
+
+from shardfmt import options
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array
+from shardfmt.format.types import with_large_offsets
+from shardfmt.plan.layouts import Pack, Pad
+from shardfmt.read.reader import Reader
+
+IGNORE = -100
+"""The label that torch's losses leave out."""
+
+BUILT = ("input_ids", "attention_mask", "position_ids", "labels")
+TARGETS = ("labels", "label")
+
+_USUAL_NAMES = ("input_ids", "tokens", "token_ids")
+
+
+@dataclass(frozen=True)
+class TokenColumns:
+    tokens: str
+    paired: tuple[str, ...]
+    """Other columns with a value for each token."""
+    others: tuple[str, ...]
+    keys: tuple[str, ...]
+    pad_id: int
+    special_id: int
+    """The one token of a filler row."""
+
+    @property
+    def alongside(self) -> tuple[str, ...]:
+        """The paired columns that go to the batch as they are."""
+        return tuple(name for name in self.paired if name not in BUILT)
+
+
+def token_columns(
+    reader: Reader, layout: Pack | Pad, columns: Iterable[str] | None
+) -> TokenColumns:
+    manifest, tokens = reader.manifest, _token_column(reader, layout)
+    chosen = [name for name in reader.chosen_columns(columns) if name != tokens]
+    paired = [n for n in chosen if n in manifest.lists and manifest.same_lengths(n, tokens)]
+    others = [n for n in chosen if n not in paired and (columns is not None or n in TARGETS)]
+    if isinstance(layout, Pack):
+        keys = layout.keys or ("input_ids", "position_ids", "labels")
+        if columns is None:
+            others = [
+                name
+                for name in others
+                if name == "labels" and name in keys and name in manifest.lists
+            ]
+        if others:
+            raise UsageError(
+                f"{options.quoted(others)} in {reader.store.location} cannot be packed, as it does "
+                f"not have a number for each token of {tokens!r}.\n"
+                f"Leave it out with columns={[tokens, *paired]}, or use Pad."
+            )
+    else:
+        keys = layout.keys or ("input_ids", "attention_mask", *{"labels"}.intersection(chosen))
+        others = [
+            name for name in others if name not in BUILT or (name == "labels" and name in keys)
+        ]
+    for name in (tokens, *paired, *others):
+        if name in manifest.lists and manifest.lists[name].null_items:
+            raise UsageError(
+                f"The lists in {name!r} of {reader.store.location} hold nulls, which a tensor "
+                "cannot. Replace them, or leave the column out with columns=."
+            )
+    facts = manifest.tokenizer
+    pad_id = layout.pad_id if layout.pad_id is not None else facts.pad_id if facts else 0
+    special_id = facts.eos_id if facts else pad_id
+    return TokenColumns(tokens, tuple(paired), tuple(others), tuple(keys), pad_id, special_id)
+
+
+def token_type(reader: Reader, columns: TokenColumns) -> pa.StructType:
+    """The type that a layout reads its columns as."""
+    kinds = dict(zip(reader.schema.names, reader.schema.types, strict=True))
+    if columns.tokens not in reader.manifest.lists:  # No sample has a token.
+        kinds[columns.tokens] = pa.list_(pa.int64())
+    names = (columns.tokens, *columns.paired, *columns.others)
+    return with_large_offsets(pa.struct({name: kinds[name] for name in names}))
+
+
+def holding(values: Array, number: int) -> Array:
+    """`values` in a type that holds `number` too."""
+    if number == 0 or values.dtype.kind == "f":
+        return values
+    dtype = np.promote_types(values.dtype, np.min_scalar_type(number))
+    return values.astype(np.int64 if dtype.kind == "f" else dtype, copy=False)
+
+
+def _token_column(reader: Reader, layout: Pack | Pad) -> str:
+    schema, name = reader.schema, type(layout).__name__
+    lists = [n for n in reader.manifest.lists if pt.is_integer(schema.field(n).type.value_type)]
+    wanted = _USUAL_NAMES if layout.column is None else (layout.column,)
+    for column in wanted:
+        if column in lists or not len(reader):
+            return column
+        if column in schema.names and _holds_nothing(reader, column):
+            return column
+    if lists:
+        fix = f"Pass {name}(..., column=) with one of {options.quoted(lists)}"
+    else:
+        fix = "Convert the text with --tokenizer (tokenizer=), or pass layout=None for samples"
+    raise UsageError(
+        f"{name} needs a column of token ids, but {reader.store.location} has no lists of "
+        f"integers named {' or '.join(map(repr, wanted))}. Its columns are "
+        f"{options.quoted(schema.names)}.\n{fix}."
+    )
+
+
+def _holds_nothing(reader: Reader, column: str) -> bool:
+    """Whether all of a column's lists are empty, so that no value gave it a type."""
+    kind = reader.schema.field(column).type
+    no_items = not any(column in part.columns for part in reader.manifest.lengths)
+    return bool(pt.is_list(kind) and pt.is_null(kind.value_type) and no_items)

@@ -1,0 +1,1 @@
+"""Writing samples as shards, and committing them as a dataset."""

@@ -1,0 +1,70 @@
+"""Turning records into samples by giving each its id."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from shardfmt import options
+from shardfmt.errors import RecordError, UsageError
+from shardfmt.format import arrays
+from shardfmt.format.ids import content_ids
+from shardfmt.format.to_python import to_python
+from shardfmt.format.types import ID, ID_TYPE, INDEX
+
+_HEX_ID = re.compile("[0-9a-fA-F]{32}")
+
+
+def id_field_names(id_fields: Iterable[str] | None) -> tuple[str, ...] | None:
+    chosen = options.names("id_fields", id_fields)
+    if chosen == ():
+        raise UsageError("id_fields is empty. Name a field, or leave it out to use them all.")
+    return chosen
+
+
+def with_ids(records: pa.StructArray, id_fields: tuple[str, ...] | None) -> pa.StructArray:
+    """`records` after a field of ids. Records read from a dataset keep the ids that they carry."""
+    count, fields = len(records), arrays.split_struct(records)
+    carried = fields.pop(ID, None)
+    if fields.pop(INDEX, None) is not None and carried is None:
+        raise RecordError(f"the name {INDEX!r} is reserved for a sample's position. Rename it.")
+    if id_fields is not None:
+        ids = _ids_from_fields(fields, id_fields, count)
+    elif carried is not None and not carried.null_count:
+        ids = _parsed(carried)
+    else:
+        ids = content_ids(arrays.join_struct(fields, count))
+        if carried is not None:
+            ids = _parsed(carried).fill_null(ids)
+    return arrays.join_struct({ID: ids, **fields}, count)
+
+
+def _ids_from_fields(fields: dict[str, pa.Array], names: tuple[str, ...], count: int) -> pa.Array:
+    chosen = {name: fields.get(name, pa.nulls(count)) for name in names}
+    for name, values in chosen.items():
+        if values.null_count:
+            raise RecordError(
+                f"{name!r} is one of the id fields, but it is missing or null here. Give it a "
+                f"value, or choose the id fields from {options.quoted(fields)}.",
+                int(arrays.null_mask(values).argmax()),
+            )
+    return content_ids(arrays.join_struct(chosen, count))
+
+
+def _parsed(ids: pa.Array) -> pa.Array:
+    if ids.type == ID_TYPE:
+        return ids
+    return pa.array([_parse(value, row) for row, value in enumerate(to_python(ids))], ID_TYPE)
+
+
+def _parse(value: Any, row: int) -> bytes | None:
+    if isinstance(value, str) and _HEX_ID.fullmatch(value):
+        return bytes.fromhex(value)
+    if value is None or (isinstance(value, bytes) and len(value) == ID_TYPE.byte_width):
+        return value
+    raise RecordError(
+        f"the name {ID!r} is reserved for ids of 32 hex digits, but it holds {value!r:.60}. "
+        "Rename it.",
+        row,
+    )

@@ -1,0 +1,140 @@
+"""`Writer`: a dataset from records that a program makes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+import pyarrow as pa
+
+from shardfmt import options
+from shardfmt.errors import InputError, RecordError, UsageError
+from shardfmt.format.from_python import from_records
+from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
+from shardfmt.storage import Location, open_store
+from shardfmt.write import columns
+from shardfmt.write.output import Output
+from shardfmt.write.samples import id_field_names, with_ids
+from shardfmt.write.shards import SHARD_SIZE, ShardWriter
+from shardfmt.write.snapshot import snapshot
+
+_BUFFER_SIZE = 2**20
+
+
+class Writer:
+    """Writes records to a new dataset, which appears when the `with` block ends without an error.
+
+    Args:
+        out: The folder. It must be empty or absent, unless `overwrite` is set.
+        id_fields: Take each record's id from these fields rather than from all of them.
+        shard_size: The size of a shard before compression.
+        overwrite: Replace the dataset in `out`, once the new one is whole.
+    """
+
+    def __init__(
+        self,
+        out: Location,
+        *,
+        id_fields: Iterable[str] | None = None,
+        shard_size: int | str = SHARD_SIZE,
+        overwrite: bool = False,
+    ) -> None:
+        self._id_fields = id_field_names(id_fields)
+        size = options.byte_size("shard_size", shard_size)
+        self._output = Output(open_store(out), overwrite=overwrite)
+        self._shards = ShardWriter(self._output.store, size, self._output.add)
+        self._buffer: list[dict[str, Any]] = []
+        self._buffer_size = 0
+        self._written = 0
+        self._state = "open"
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Add one record. It is copied, so its arrays may be reused."""
+        self._check_open()
+        try:
+            if not isinstance(record, Mapping):
+                raise InputError(f"a record must be a dict, not a {type(record).__name__}.")
+            copy, size = snapshot(record)
+            if size > MAX_SAMPLE_SIZE:
+                raise InputError(TOO_LARGE)
+        except InputError as error:
+            raise self._located(error, self._written + len(self._buffer)) from None
+        self._buffer.append(copy)
+        self._buffer_size += size
+        if self._buffer_size >= _BUFFER_SIZE:
+            with self._all_or_nothing():
+                self._flush()
+
+    def write_batch(self, batch: Mapping[str, Any] | pa.Table | pa.RecordBatch) -> None:
+        """Add many records: an Arrow table, or a dict of equally long lists or arrays."""
+        self._check_open()
+        try:
+            table = columns.as_table(batch)
+        except InputError as error:
+            raise self._located(error, self._written + len(self._buffer)) from None
+        with self._all_or_nothing():
+            self._flush()
+            for part in columns.batches_of(table):
+                for records in columns.from_batch(part):
+                    self._add(records)
+
+    def close(self) -> None:
+        """Publish the dataset."""
+        if self._state == "closed":
+            return
+        self._check_open()
+        with self._all_or_nothing():
+            self._flush()
+            self._shards.finish()
+            self._output.commit(self._shards.kind, {"id_fields": self._id_fields})
+        self._state = "closed"
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abort()
+
+    def _flush(self) -> None:
+        if self._buffer:
+            self._add(from_records(self._buffer))
+            self._buffer, self._buffer_size = [], 0
+
+    def _add(self, records: pa.StructArray) -> None:
+        self._shards.add(with_ids(records, self._id_fields))
+        self._written += len(records)
+
+    def _check_open(self) -> None:
+        if self._state != "open":
+            raise UsageError(
+                f"The writer of {self._output.store.location} has {self._state}, and takes "
+                "nothing more. Start a new Writer."
+            )
+
+    def _abort(self) -> None:
+        if self._state == "open":
+            self._state = "failed"
+            self._shards.abort()
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An error here may have lost accepted records, so the rest must not be published."""
+        try:
+            yield
+        except BaseException as error:
+            self._abort()
+            if isinstance(error, InputError):
+                raise self._located(error, self._written) from None
+            raise
+
+    def _located(self, error: InputError, first: int) -> InputError:
+        number = first + (error.row if isinstance(error, RecordError) else 0)
+        return InputError(f"{self._output.store.location}, record {number}: {error}")
