@@ -1,0 +1,61 @@
+"""Writing to the terminal. Names and values come from users' data, so they are kept as text."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """`text` with whatever a terminal would obey written as a JSON escape."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def say(text: str = "", *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_table(rows: Sequence[tuple[str, str]], indent: str = "") -> None:
+    cells = [[harmless(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    width = min(40, max((len(name) for name, _ in cells), default=0))
+    for name, value in cells:
+        say(f"{indent}{name:<{width}}  {value}")
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar(action: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the bytes done and the bytes in all. Shows nothing when piped."""
+    if not (sys.stdout.isatty() and sys.stderr.isatty()):
+        yield lambda done, total: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        action,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        "left",
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(action, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,21 @@
+import typer
+
+from shardfmt.cli.arguments import Folder, Split
+from shardfmt.cli.display import counted, progress_bar, say, size
+
+
+def verify(folder: Folder, split: Split = None) -> None:
+    """Check every byte of a dataset, and name each damaged file."""
+    from shardfmt.read.reader import open_reader
+    from shardfmt.read.verify import find_damage
+
+    reader = open_reader(folder, split)
+    with progress_bar("Verifying") as progress:
+        faults = list(find_damage(reader, progress))
+    for fault in faults:
+        say(f"Error: {fault}", error=True)
+    if faults:
+        raise typer.Exit(1)
+    shards = reader.manifest.shards
+    stored = f"{size(sum(shard.size for shard in shards))} in {counted(len(shards), 'shard')}"
+    say(f"{reader.store.location} is intact: {counted(len(reader), 'sample')}, {stored}")
