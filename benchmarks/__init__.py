@@ -1,0 +1,1 @@
+"""Benchmarks of shardfmt beside other libraries. Run them from the root of the checkout."""

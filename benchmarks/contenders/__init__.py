@@ -1,0 +1,30 @@
+"""The libraries under test, a module each. Only a contender's own process imports its module.
+
+Every module has `batches(task)`, which builds the library's objects anew and returns an epoch.
+A peer's also has `write(table, out, compress)`, and `samples(task)` for its unpacked samples.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A "reference" is shown beside the peers, but the targets are not set against it."""
+
+    module: str
+    label: str
+    package: str
+    role: Literal["ours", "peer", "reference"] = "peer"
+
+
+OURS = Contender("ours", "shardfmt", "shardfmt", "ours")
+MDS = Contender("mds", "MDS", "mosaicml-streaming")
+CONTENDERS = (
+    OURS,
+    MDS,
+    Contender("lit", "LitData", "litdata"),
+    Contender("hf_parquet", "HF datasets, streaming Parquet", "datasets"),
+    Contender("hf_arrow", "HF datasets, memory-mapped Arrow", "datasets"),
+    Contender("hf_custom", "HF Arrow with a custom, coarse shuffle", "datasets", "reference"),
+)

@@ -1,0 +1,19 @@
+"""shardfmt, with its defaults, on the dataset as converted: compressed, with all its columns.
+
+Unlike the peers, it decompresses and checks every block in every epoch.
+"""
+
+from collections.abc import Iterable
+
+from benchmarks.packer import Batch
+from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
+from shardfmt import Pack, StreamingDataLoader, StreamingDataset
+
+
+def batches(task: Task) -> Iterable[Batch]:
+    layout = Pack(SEQ_LEN, pad_id=task.pad_id)
+    return StreamingDataLoader(
+        StreamingDataset(
+            task.location, batch_size=BATCH_SIZE, layout=layout, shuffle=True, seed=task.seed
+        )
+    )

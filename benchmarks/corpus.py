@@ -1,0 +1,39 @@
+"""Tokenising a JSONL file once, for all contenders."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import shardfmt
+from benchmarks.columns import TOKENS, token_arrays
+from benchmarks.verify import Tally, tally_samples
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The same columns as a shardfmt `dataset` and as a `parquet` file for the peers' writers."""
+
+    name: str
+    dataset: Path
+    parquet: Path
+    samples: int
+    tally: Tally
+    dtype: str
+    pad_id: int
+
+
+def prepare(source: Path, folder: Path, tokenizer: str) -> Corpus:
+    dataset, parquet = folder / "shardfmt", folder / "corpus.parquet"
+    table = shardfmt.convert(source, dataset, tokenizer=tokenizer).to_arrow()
+    used = pc.unique(pc.list_flatten(table[TOKENS])).to_numpy()
+    pad_id = int(np.setdiff1d(np.arange(len(used) + 1), used)[0])
+    dtype = "uint16" if max(used.max(), pad_id) < 2**16 else "uint32"
+    narrow = table[TOKENS].cast(pa.list_(pa.from_numpy_dtype(dtype)))
+    table = table.set_column(table.schema.get_field_index(TOKENS), TOKENS, narrow)
+    pq.write_table(table, parquet)
+    tally = tally_samples(token_arrays(table))
+    return Corpus(source.name, dataset, parquet, len(table), tally, dtype, pad_id)

@@ -1,0 +1,22 @@
+"""The venv in which the peers run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.harness import note
+
+_REQUIREMENTS = Path(__file__).with_name("peers.txt")
+
+
+def ensure(folder: Path) -> Path:
+    """The Python of a venv in `folder`, into which `peers.txt` is installed unless it has been."""
+    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    wanted = _REQUIREMENTS.read_text()
+    if not installed.exists() or installed.read_text() != wanted:
+        note(f"Installing the peers in {folder}, which takes minutes and about 6 GB")
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = ["-m", "pip", "install", "--disable-pip-version-check", "-r", str(_REQUIREMENTS)]
+        subprocess.run([python, *install], check=True, stdout=sys.stderr)
+        installed.write_text(wanted)
+    return python
