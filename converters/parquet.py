@@ -1,13 +1,16 @@
 """Parquet files."""
 
+import functools
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardfmt.converters.arrow import ColumnarFile, Share, Slice, schema_only, unreadable
 from shardfmt.converters.source import File
+from shardfmt.format.arrays import split_list
 
 _BATCH_SIZE = 2**20
 
@@ -15,19 +18,19 @@ _BATCH_SIZE = 2**20
 def parquet_file(file: File) -> ColumnarFile:
     try:
         with file.open() as stream:
-            size = sum(_group_sizes(pq.read_metadata(stream)))
+            size, unit = sum(_group_sizes(pq.read_metadata(stream))), _int96_unit(stream)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise unreadable(file, error) from None
-    return ColumnarFile(file, _read, size)
+    return ColumnarFile(file, functools.partial(_read, int96_unit=unit), size)
 
 
-def _read(stream: BinaryIO, share: Share) -> Iterator[Slice]:
+def _read(stream: BinaryIO, share: Share, int96_unit: str) -> Iterator[Slice]:
     reader = pq.ParquetFile(
         stream,
         buffer_size=_BATCH_SIZE,  # Otherwise a whole row group is read at once.
         pre_buffer=False,
         page_checksum_verification=True,
-        coerce_int96_timestamp_unit=_int96_unit(stream),
+        coerce_int96_timestamp_unit=int96_unit,
     )
     yield schema_only(reader.schema_arrow)
     sizes = _group_sizes(reader.metadata)
@@ -52,10 +55,23 @@ def _group_sizes(metadata: pq.FileMetaData) -> list[int]:
     return [max(1, group.total_byte_size) for group in groups]
 
 
-def _int96_unit(stream: BinaryIO) -> str | None:
-    """Arrow reads these old timestamps as nanoseconds, which wrap silently outside 1677 to 2262.
+def _int96_unit(stream: BinaryIO) -> str:
+    """Arrow reads these old timestamps as nanoseconds, which wrap silently outside 1677 to 2262."""
+    reader = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+    for column in reader.schema:
+        if column.physical_type == "INT96":
+            for batch in reader.iter_batches(columns=[column.path], use_threads=False):
+                if not all(map(_fits_nanoseconds, batch.columns)):
+                    return "us"
+    return "ns"
 
-    Spark, which writes most of them and goes to the year 9999, keeps only microseconds.
-    """
-    keys = pq.read_metadata(stream).metadata or {}
-    return "us" if any(key.startswith(b"org.apache.spark") for key in keys) else None
+
+def _fits_nanoseconds(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return all(map(_fits_nanoseconds, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _fits_nanoseconds(split_list(array)[1])
+    if not pa.types.is_timestamp(array.type):
+        return True
+    bounds = pc.min_max(array.view(pa.int64())).as_py().values()
+    return all(abs(bound or 0) < 2**63 // 1000 for bound in bounds)

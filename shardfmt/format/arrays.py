@@ -94,8 +94,15 @@ def join_list(kind: pa.DataType, lengths: Array, items: pa.Array, nulls: Array |
 
 
 def split_struct(array: pa.Array) -> dict[str, pa.Array]:
-    """Each field's values. They are null where the struct is."""
-    return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
+    """Each field's values. They are null where the struct is, if their type can say so."""
+    # Arrow aborts the process when it is asked to mark nulls in a type that has no place for them.
+    has_nulls = array.null_count > 0
+    return {
+        field.name: pc.struct_field(array, [n])
+        if has_nulls and not (pt.is_union(field.type) or pt.is_run_end_encoded(field.type))
+        else array.field(n)
+        for n, field in enumerate(array.type)
+    }
 
 
 def join_struct(fields: dict[str, pa.Array], count: int, nulls: Array | None = None) -> pa.Array:
@@ -127,7 +134,7 @@ def value_sizes(array: pa.Array) -> Ints:
     if isinstance(kind, pa.BaseExtensionType):
         return value_sizes(array.storage)
     if pt.is_struct(kind):
-        return sum(map(value_sizes, array.flatten()), np.ones(len(array), np.int64))
+        return sum(map(value_sizes, split_struct(array).values()), np.ones(len(array), np.int64))
     if pt.is_union(kind):
         children, places = split_union(array)
         return np.concatenate([places[:0], *map(value_sizes, children)])[places] + 5

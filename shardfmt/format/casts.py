@@ -85,6 +85,6 @@ def _tensors(array: pa.Array) -> pa.Array:
 
 
 def _entries(entries: pa.Array, kind: pa.DataType) -> pa.Array:
-    keys, items = entries.flatten()
+    keys, items = arrays.split_struct(entries).values()
     children = [conform(keys, kind.key_type), conform(items, kind.item_type)]
     return pa.StructArray.from_arrays(children, fields=[kind.key_field, kind.item_field])

@@ -65,7 +65,7 @@ def _encode_valid(array: pa.Array) -> pa.Array:
     if types.is_list(kind) or pt.is_map(kind):
         lengths, items = arrays.split_list(array)
         if pt.is_map(kind):
-            keys, values = map(_encode, items.flatten())
+            keys, values = map(_encode, arrays.split_struct(items).values())
             encoded = _join(_head(b"l", 2), keys, values.fill_null(_NULL))
         else:
             encoded = _encode(items).fill_null(_NULL)

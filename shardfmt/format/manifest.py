@@ -152,6 +152,8 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
         manifest = msgspec.convert(fields, Manifest)
         for schema in (manifest.schema, *schemas):
             decode_schema(schema)
+        if sum(part.samples for part in manifest.lengths) != manifest.samples:
+            raise ValueError("its shards and its lengths cover different samples")
     except (LookupError, TypeError, ValueError, OSError) as error:
         raise damaged(f"it does not follow the format ({error!r})") from None
     return manifest

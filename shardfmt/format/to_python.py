@@ -36,7 +36,7 @@ def to_python(array: pa.Array) -> list[Any]:
     if types.is_list(kind) or pt.is_map(kind):
         lengths, items = arrays.split_list(array)
         if pt.is_map(kind):
-            values = list(zip(*map(to_python, items.flatten()), strict=True))
+            values = list(zip(*map(to_python, arrays.split_struct(items).values()), strict=True))
         else:
             values = to_python(items)
         return _with_nulls(_cut(values, lengths), array)

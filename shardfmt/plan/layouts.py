@@ -127,5 +127,7 @@ def _check(layout: Pack | Pad, sizes: list[str], keys: list[str]) -> None:
         if (value := getattr(layout, name)) is not None:
             object.__setattr__(layout, name, options.whole(name, value, least))
     object.__setattr__(layout, "keys", options.names("keys", layout.keys))
+    if layout.keys == ():
+        raise UsageError(f"keys is empty. Choose from {options.quoted(keys)}.")
     for key in layout.keys or ():
         options.choice("Each of keys", key, keys)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,10 @@ class Reader:
     @functools.cached_property
     def runs(self) -> Spans:
         table, counts = self._run_table, np.array([s.runs for s in self.manifest.shards], np.int64)
-        shard = np.repeat(np.arange(len(counts)), counts)
         with self._decoding(manifest_file(self.number)):
+            if counts.sum() != len(table["size"]):
+                raise ValueError("its shards and its run table differ")
+            shard = np.repeat(np.arange(len(counts)), counts)
             offsets = offsets_of(table["size"])
             runs = _spans(table, shard, offsets[:-1] - offsets[offsets_of(counts)[shard]], 0)
             if not np.array_equal(runs.first_sample[offsets_of(counts)], self.first_samples):
@@ -165,7 +168,7 @@ def open_reader(path: Location, split: str | None = None) -> Reader:
 
 
 def _advice(root: Store) -> str:
-    names = [name for name, _ in zip(root.files(), range(10_000), strict=False)]
+    names = list(islice(root.files(), 10_000))
     ending = "/" + manifest_file(1)
     if splits := sorted(name.removesuffix(ending) for name in names if name.endswith(ending)):
         return f"Pass --split (split=) with one of {options.quoted(splits)}."

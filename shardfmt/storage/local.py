@@ -40,9 +40,21 @@ class LocalStore(Store):
 
     def files(self) -> Iterator[str]:
         if self._root.is_file():
-            raise StorageError(f"{self.location} is a file, but a folder was expected.")
-        for folder, _, names in os.walk(self._root):
-            yield from (Path(folder, name).relative_to(self._root).as_posix() for name in names)
+            raise StorageError(
+                f"{self.location} is a file, but a dataset is a folder, such as the one that "
+                "`shardfmt convert FILE --out DIR` makes."
+            )
+
+        def refuse(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise StorageError(f"Cannot list {error.filename}: {error.strerror}.")
+
+        for folder, subfolders, names in os.walk(self._root, onerror=refuse, followlinks=True):
+            path = Path(folder)
+            if path != self._root and path.resolve() in map(Path.resolve, path.parents):
+                subfolders.clear()  # A link back to a folder above.
+            else:
+                yield from ((path / name).relative_to(self._root).as_posix() for name in names)
 
     def put(self, name: str, data: bytes) -> None:
         with self._drafted(data) as draft:

@@ -41,13 +41,15 @@ class Steps(Sampler[Step]):
         return ((step, share if step < self._workers else None) for step in range(share.deal.steps))
 
     def _guarded(self, number: int, batches: Iterator[Any]) -> Generator[Any, None, None]:
-        for batch in batches:
-            yield batch
-            if number != self._number:
-                raise UsageError(
-                    "A new pass has taken over this loader's persistent workers. "
-                    "For passes side by side, give each its own loader."
-                )
+        while number == self._number:
+            try:
+                yield next(batches)
+            except StopIteration:
+                return
+        raise UsageError(
+            "A new pass has taken over this loader's persistent workers. "
+            "For passes side by side, give each its own loader."
+        )
 
 
 class Batcher(Dataset[Any]):

@@ -45,7 +45,7 @@ def batches_of(table: pa.Table) -> list[pa.RecordBatch]:
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
-    empty = [pa.nulls(0, types.storable(field.type)) for field in schema]
+    empty = [pa.nulls(0, field.type) for field in schema]
     return pa.RecordBatch.from_arrays(empty, schema.names)
 
 

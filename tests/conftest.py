@@ -1,0 +1,32 @@
+import threading
+import time
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quiet_surroundings():
+    """No test may depend on, or talk to, anything that the user has set up."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("RANK", "WORLD_SIZE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture
+def no_leaked_threads():
+    yield
+
+    def ours():
+        return [t.name for t in threading.enumerate() if t.name.startswith("shardfmt")]
+
+    deadline = time.monotonic() + 20
+    while ours() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert ours() == []
