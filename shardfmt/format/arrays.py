@@ -19,14 +19,15 @@ Array = npt.NDArray[Any]
 def offsets_of(lengths: Array) -> Ints:
     """Where each of some consecutive ranges starts, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    lengths.cumsum(out=offsets[1:], dtype=np.int64)
     return offsets
 
 
 def ranges(starts: Array, lengths: Array) -> Ints:
     """The numbers of several ranges, one range after another."""
     offsets = offsets_of(lengths)
-    numbers: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    numbers: Ints = (starts - offsets[:-1]).repeat(lengths)
+    numbers += np.arange(offsets[-1])
     return numbers
 
 
@@ -75,8 +76,9 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
             entries, len(array), buffers, offset=array.offset, children=[array.values]
         )
     elif len(array) and not array.null_count and (pt.is_list(kind) or pt.is_large_list(kind)):
-        offsets = array.offsets.to_numpy().astype(np.int64)
-        return offsets[1:] - offsets[:-1], array.values[offsets[0] : offsets[-1]]
+        offsets = array.offsets.to_numpy()
+        items = array.values.slice(offsets.item(0), offsets.item(-1) - offsets.item(0))
+        return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), items
     return to_numpy(pc.list_value_length(array)).astype(np.int64), array.flatten()
 
 

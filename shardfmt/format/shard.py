@@ -29,6 +29,9 @@ _END_OF_STREAM = struct.pack("<Ii", 0xFFFFFFFF, 0)
 _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50
 _LEVEL = 3
+# At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
+# decodes faster, and still takes a small part of the time that tokenising does.
+_TOKEN_LEVEL = 7
 
 
 @dataclass
@@ -48,7 +51,7 @@ class ShardEncoder:
         self.kind = kind
         self.raw_size = 0
         self._write = write
-        self._compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self._compressors = {n: zstandard.ZstdCompressor(level=n) for n in (_LEVEL, _TOKEN_LEVEL)}
         self._schema = pa.schema(kind)
         self._size = 0
         self._name, self._content = xxhash.xxh3_128(), xxhash.xxh3_128()
@@ -65,7 +68,9 @@ class ShardEncoder:
         if self._run["raw_size"] >= RUN_SIZE and self._run["samples"]:
             self._end_run()
         raw = pa.RecordBatch.from_struct_array(samples).serialize()
-        offset, frame = self._size, self._add_frame(raw)
+        token_bytes = self._add_lengths(samples)
+        level = _TOKEN_LEVEL if token_bytes * 2 > len(raw) else _LEVEL
+        offset, frame = self._size, self._add_frame(raw, level)
         self._blocks.append(
             {
                 "offset": offset,
@@ -76,12 +81,6 @@ class ShardEncoder:
             }
         )
         self._run["samples"] += len(samples)
-        for name, parts in self._lengths.items():
-            lengths, items = arrays.split_list(samples.field(name))
-            parts.append(lengths.astype(np.uint32))
-            self._run[TOKENS + name] += len(items)
-            if items.null_count:
-                self._null_items.add(name)
 
     def finish(self) -> EncodedShard:
         self._add_frame(_END_OF_STREAM)
@@ -101,8 +100,21 @@ class ShardEncoder:
         lengths = {name: np.concatenate(parts) for name, parts in self._lengths.items()}
         return EncodedShard(entry, _table(list(map(dict, self._runs))), lengths, self._null_items)
 
-    def _add_frame(self, raw: bytes) -> bytes:
-        frame = self._compressor.compress(raw)
+    def _add_lengths(self, samples: pa.StructArray) -> int:
+        """Note the lengths of a block's lists, and return the bytes in those of integers."""
+        token_bytes = 0
+        for name, parts in self._lengths.items():
+            lengths, items = arrays.split_list(samples.field(name))
+            parts.append(lengths.astype(np.uint32))
+            self._run[TOKENS + name] += len(items)
+            if items.null_count:
+                self._null_items.add(name)
+            if pa.types.is_integer(items.type):
+                token_bytes += len(items) * items.type.byte_width
+        return token_bytes
+
+    def _add_frame(self, raw: bytes, level: int = _LEVEL) -> bytes:
+        frame = self._compressors[level].compress(raw)
         self._content.update(raw)
         self._run["raw_size"] += len(raw)
         self.raw_size += len(raw)

@@ -1,6 +1,6 @@
 """Three ways to put pieces of given lengths, none of them zero, in rows of a given width."""
 
-import bisect
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,33 +35,50 @@ def best_fit(lengths: Array, width: int, most: int | None) -> BestFit:
     most = most or width
     histogram = np.bincount(lengths)
     distinct = np.flatnonzero(histogram)[::-1]
-    rooms: list[int] = []  # The keys of `waiting`, sorted.
-    waiting: dict[int, list[tuple[int, int, int]]] = {}  # room -> (first row, rows, pieces held)
-    moves, rows = [], 0
+    counts = histogram[distinct]
     shortest = int(distinct[-1]) if len(distinct) else 0
-    for length, left in zip(distinct.tolist(), histogram[distinct].tolist(), strict=True):
+
+    # No two pieces of over half a row fit together, so each starts a row.
+    large = int(np.count_nonzero(distinct * 2 > width))
+    firsts, spare = offsets_of(counts[:large]), width - distinct[:large]
+    opening = np.stack([firsts[:-1], counts[:large], np.ones_like(spare), np.zeros_like(spare)], 1)
+    rows = int(firsts[-1])
+    waiting = {  # room -> (first row, rows, pieces held)
+        room: [(row, count, 1)]
+        for room, row, count in zip(spare.tolist(), firsts.tolist(), counts.tolist(), strict=False)
+        if room >= shortest and most > 1
+    }
+    rooms = list(waiting)  # Sorted.
+
+    moves: list[int] = []
+    for length, left in zip(distinct[large:].tolist(), counts[large:].tolist(), strict=True):
         while left:
-            tightest = bisect.bisect_left(rooms, length)
-            is_new = tightest == len(rooms)
-            room = width if is_new else rooms[tightest]
-            row, available, held = (rows, left, 0) if is_new else waiting[room].pop()
-            each = min(room // length, most - held, left)
-            count = min(available, left // each)
-            if is_new:
+            tightest = bisect_left(rooms, length)
+            if tightest == len(rooms):
+                room, row, held = width, rows, 0
+                each = min(width // length, most, left)
+                count = left // each
                 rows += count
-            elif count < available:
-                waiting[room].append((row + count, available - count, held))
-            elif not waiting[room]:
-                del waiting[room], rooms[tightest]
-            moves.append((row, count, each, held))
+            else:
+                room = rooms[tightest]
+                ranges_here = waiting[room]
+                row, count, held = ranges_here.pop()
+                each = min(room // length, most - held, left)
+                if count * each > left:
+                    used = left // each
+                    ranges_here.append((row + used, count - used, held))
+                    count = used
+                elif not ranges_here:
+                    del waiting[room], rooms[tightest]
+            moves += row, count, each, held
             left -= count * each
             room -= each * length
             if room >= shortest and held + each < most:
                 if room not in waiting:
                     waiting[room] = []
-                    bisect.insort(rooms, room)
+                    insort(rooms, room)
                 waiting[room].append((row, count, held + each))
-    return BestFit(rows, np.array(moves, np.int64).reshape(-1, 4))
+    return BestFit(rows, np.concatenate([opening, np.array(moves, np.int64).reshape(-1, 4)]))
 
 
 def in_order(lengths: Array, width: int, most: int | None) -> Ints:

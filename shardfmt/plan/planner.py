@@ -10,11 +10,14 @@ from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.plan import rows, windows
 from shardfmt.plan.layouts import Layout, Pack
-from shardfmt.plan.randomness import Random, random_for
+from shardfmt.plan.packing import BestFit
+from shardfmt.plan.randomness import random_for
+from shardfmt.plan.rows import Arrangement
 from shardfmt.plan.windows import Windows
 
 # Where windows do not affect the rows, small ones start sooner and take less memory.
 _SEQUENTIAL_WINDOW = 8 * 2**20
+_KEPT_FITS = 64
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,6 @@ class Epoch:
     def slots(self, positions: Ints) -> Ints:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
-    def random(self, slot: int) -> Random | None:
-        return None if self.labels is None else random_for(*self.labels, slot)
-
 
 class Plan:
     """Counts the rows once; their number is the same for every seed and epoch.
@@ -91,6 +91,7 @@ class Plan:
         limit = rows.limit_of(layout)
         overlong = limit is not None and metadata.longest > limit
         self._packed: Windows | None = None
+        self._fits: dict[int, BestFit] = {}
         if isinstance(layout, Pack):
             # The windows must not change with the seed, or the number of rows would.
             self._packed = self._group("pack", metadata.fingerprint)
@@ -120,6 +121,11 @@ class Plan:
         order = random_for("order", seed, epoch).permutation(len(grouped))
         return Epoch(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
 
+    def arrange(self, epoch: Epoch, slot: int, lengths: Ints) -> Arrangement:
+        """The rows of a window, given its samples' lengths in stored order."""
+        random = None if epoch.labels is None else random_for(*epoch.labels, slot)
+        return rows.arrange(self.layout, lengths, random, self._fits.get(int(epoch.order[slot])))
+
     def _group(self, *labels: int | str) -> Windows:
         size, layout = self.order.window_size, self.layout
         if self.order.shuffle:
@@ -130,8 +136,14 @@ class Plan:
 
     def _count_packed(self, layout: Pack, grouped: Windows, lengths: Array) -> Ints:
         self.losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
-        by_window = (self._lengths(lengths, grouped.runs(w)) for w in range(len(grouped)))
-        return np.array([rows.count_packed(layout, each) for each in by_window], np.int64)
+        counts = np.zeros(len(grouped), np.int64)
+        for window in range(len(grouped)):
+            counts[window], fit = rows.count_packed(
+                layout, self._lengths(lengths, grouped.runs(window))
+            )
+            if fit and window < _KEPT_FITS:
+                self._fits[window] = fit
+        return counts
 
     def _lengths(self, lengths: Array, runs: Ints) -> Ints:
         firsts = self._first_samples

@@ -7,6 +7,7 @@ import numpy as np
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.plan import packing
 from shardfmt.plan.layouts import Layout, Pack, Pad
+from shardfmt.plan.packing import BestFit
 from shardfmt.plan.randomness import Random
 
 
@@ -30,8 +31,13 @@ class Arrangement:
     count: Ints
 
 
-def arrange(layout: Layout, lengths: Ints, random: Random | None) -> Arrangement:
-    """`random` shuffles the rows and what they hold, but never changes their number."""
+def arrange(
+    layout: Layout, lengths: Ints, random: Random | None, fit: BestFit | None = None
+) -> Arrangement:
+    """`random` shuffles the rows and what they hold, but never changes their number.
+
+    `fit` saves work: it is what `count_packed` gave for the same lengths.
+    """
     pieces = cut(layout, lengths)
     if not isinstance(layout, Pack):
         order = pieces.kept if random is None else random.permutation(pieces.kept)
@@ -39,7 +45,7 @@ def arrange(layout: Layout, lengths: Ints, random: Random | None) -> Arrangement
             order = _group_by_length(order, pieces.length[order], layout._group_size)
         return Arrangement(pieces, order, np.arange(len(order)), np.ones(len(order), np.int64))
     if layout.strategy == "best-fit":
-        order, count = _best_fit(layout, pieces, random)
+        order, count = _best_fit(layout, pieces, random, fit)
     elif layout.strategy == "in-order":
         order = pieces.kept
         count = packing.in_order(pieces.length[order], layout.seq_len, layout.max_samples)
@@ -54,15 +60,16 @@ def arrange(layout: Layout, lengths: Ints, random: Random | None) -> Arrangement
     return Arrangement(pieces, order, first[rows], count[rows])
 
 
-def count_packed(layout: Pack, lengths: Ints) -> int:
-    """The number of rows that `arrange` makes, with less work."""
+def count_packed(layout: Pack, lengths: Ints) -> tuple[int, BestFit | None]:
+    """The number of rows that `arrange` makes, and the best fit if that took one."""
     pieces = cut(layout, lengths)
     arguments = pieces.length[pieces.kept], layout.seq_len, layout.max_samples
     if layout.strategy == "best-fit":
-        return packing.best_fit(*arguments).rows
+        fit = packing.best_fit(*arguments)
+        return fit.rows, fit
     if layout.strategy == "in-order":
-        return len(packing.in_order(*arguments))
-    return len(packing.concat(*arguments)) - 1
+        return len(packing.in_order(*arguments)), None
+    return len(packing.concat(*arguments)) - 1, None
 
 
 def count_padded(layout: Pad, lengths: Ints) -> Ints:
@@ -100,11 +107,13 @@ def limit_of(layout: Layout) -> int | None:
     return None if layout is None else layout._limit
 
 
-def _best_fit(layout: Pack, pieces: Pieces, random: Random | None) -> tuple[Ints, Ints]:
+def _best_fit(
+    layout: Pack, pieces: Pieces, random: Random | None, fit: BestFit | None
+) -> tuple[Ints, Ints]:
     # The packing depends on the lengths alone; the shuffle decides among pieces of equal length.
     kept = pieces.kept if random is None else random.permutation(pieces.kept)
     lengths = pieces.length[kept]
-    slots, count = packing.best_fit(lengths, layout.seq_len, layout.max_samples).slots()
+    slots, count = (fit or packing.best_fit(lengths, layout.seq_len, layout.max_samples)).slots()
     order = np.empty_like(kept)
     order[slots] = kept[_stable_order(layout.seq_len - lengths)]
     return order, count

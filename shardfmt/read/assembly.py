@@ -1,29 +1,51 @@
 """What the three layouts share: turning a window into rows, and rows into batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from shardfmt.format.arrays import Flags, Ints
-from shardfmt.plan.randomness import Random
+from shardfmt.plan.rows import Arrangement
 
 _Self = TypeVar("_Self")
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window as it is being read."""
+
+    blocks: Iterable[pa.RecordBatch]
+    indices: Ints
+    """Each sample's position in the dataset."""
+    tokens: int
+    arrange: Callable[[Ints], Arrangement]
+    """Gives the rows of samples of these lengths."""
 
 
 class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def take(self: _Self, rows: Ints) -> _Self:
-        """These rows in this order, in memory of their own."""
+        """These rows in this order. No data is copied."""
 
-    def followed_by(self: _Self, others: list[_Self]) -> _Self:
-        """Joins results of `take`."""
+    def compact(self: _Self) -> _Self:
+        """The same rows, with their data in order in memory of their own."""
+
+    def followed_by(self: _Self, others: list[_Self]) -> _Self: ...
 
 
 class Assembler(Protocol):
-    def rows(self, blocks: Iterable[pa.RecordBatch], indices: Ints, random: Random | None) -> Any:
-        """The `Rows` of a window, whose samples are at `indices` in the dataset."""
+    def rows(self, window: Window) -> Rows: ...
 
-    def batches(self, rows: Any, sizes: list[int], filler: Flags) -> Iterator[Any]:
-        """Cut a result of `take` into batches. `filler` marks the rows that are only copies."""
+    def batches(self, rows: Any, sizes: list[int], filler: Flags, narrow: bool) -> Iterator[Any]:
+        """Cut rows into batches. `filler` marks the rows that are only copies.
+
+        With `narrow`, the caller prefers the smallest integer types to int64.
+        """
+
+
+def spans(sizes: Iterable[int]) -> Iterator[slice]:
+    return (slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))

@@ -1,6 +1,6 @@
 """Batches for `Pad`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
 from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
-from shardfmt.plan.randomness import Random
-from shardfmt.plan.rows import arrange
-from shardfmt.read.plain import SampleRows, gather_samples, spans
+from shardfmt.read.assembly import Window, spans
+from shardfmt.read.plain import SampleRows, gather_samples
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import compact_type
 from shardfmt.read.token_columns import IGNORE, TARGETS, TokenColumns, holding, token_type
@@ -28,23 +27,22 @@ class PadAssembler:
         self._longest = {name: facts.longest for name, facts in lists.items() if facts}
         self._ragged = reader.ragged_columns()
 
-    def rows(
-        self, blocks: Iterable[pa.RecordBatch], indices: Ints, random: Random | None
-    ) -> SampleRows:
-        samples = gather_samples(blocks, self._kind)
+    def rows(self, window: Window) -> SampleRows:
+        samples = gather_samples(window.blocks, self._kind)
         lengths = arrays.split_list(samples.field(self._columns.tokens))[0]
-        arranged = arrange(self._layout, lengths, random)
+        arranged = window.arrange(lengths)
         pieces, order = arranged.pieces, arranged.order
         picks = pieces.sample[order]
         starts = arrays.offsets_of(pieces.length)[order] - arrays.offsets_of(lengths)[picks]
-        facts = np.stack([indices[picks], starts, pieces.length[order]], axis=1)
+        facts = np.stack([window.indices[picks], starts, pieces.length[order]], axis=1)
         return SampleRows(samples, picks, facts)
 
     def batches(
-        self, rows: SampleRows, sizes: list[int], filler: Flags
+        self, rows: SampleRows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[dict[str, Any]]:
+        samples = rows.compact().samples
         for span in spans(sizes):
-            fields = arrays.split_struct(rows.samples[span])
+            fields = arrays.split_struct(samples[span])
             batch = self._per_token(fields, rows.facts[span], filler[span])
             for name in self._columns.others:
                 batch.update(self._other(name, fields[name], filler[span]))
@@ -66,14 +64,14 @@ class PadAssembler:
         def stored_or(name: str, fill: int, built: Array) -> Array:
             return padded(name, fill) if name in columns.paired else built
 
-        tokens = holding(padded(columns.tokens, columns.pad_id), columns.special_id)
+        tokens = _wider(padded(columns.tokens, columns.pad_id), columns.special_id)
         mask = stored_or("attention_mask", 0, real).astype(np.uint8)
         batch: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask}
         if "position_ids" in columns.keys:
             batch["position_ids"] = stored_or("position_ids", 0, real * np.arange(real.shape[1]))
         if "labels" in columns.keys:
             batch["labels"] = np.where(
-                mask, holding(stored_or("labels", IGNORE, tokens), IGNORE), IGNORE
+                mask, _wider(stored_or("labels", IGNORE, tokens), IGNORE), IGNORE
             )
         # A row with nothing to attend to would give NaN gradients.
         tokens[filler, 0], mask[filler, 0] = columns.special_id, 1
@@ -90,7 +88,7 @@ class PadAssembler:
         else:
             return {name: column_values(values)}
         if name in TARGETS and batch[name].dtype.kind in "iu":
-            batch[name] = holding(batch[name], IGNORE).copy()
+            batch[name] = _wider(batch[name], IGNORE)
             batch[name][filler] = IGNORE
         return batch
 
@@ -120,6 +118,10 @@ def _mask(lengths: Ints, width: int) -> Flags:
 
 
 def _spread(values: Array, real: Flags, fill: int) -> Array:
-    spread = np.full(real.shape, fill, holding(values[:0], fill).dtype)
+    spread = np.full(real.shape, fill, holding(values.dtype, fill))
     spread[real] = values
     return spread
+
+
+def _wider(values: Array, number: int) -> Array:
+    return values.astype(holding(values.dtype, number))

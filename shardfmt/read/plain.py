@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +9,7 @@ import pyarrow as pa
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Flags, Ints
 from shardfmt.format.casts import conform
-from shardfmt.plan.randomness import Random
-from shardfmt.plan.rows import arrange
+from shardfmt.read.assembly import Window, spans
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, as_struct, compact_type, sample_type, to_samples
 
@@ -28,11 +26,14 @@ class SampleRows:
         return len(self.picks)
 
     def take(self, rows: Ints) -> "SampleRows":
-        samples = self.samples.take(arrays.from_numpy(self.picks[rows]))
-        return SampleRows(samples, np.arange(len(rows)), self.facts[rows])
+        return SampleRows(self.samples, self.picks[rows], self.facts[rows])
+
+    def compact(self) -> "SampleRows":
+        samples = self.samples.take(arrays.from_numpy(self.picks))
+        return SampleRows(samples, np.arange(len(self)), self.facts)
 
     def followed_by(self, others: list["SampleRows"]) -> "SampleRows":
-        samples = pa.concat_arrays([part.samples for part in (self, *others)])
+        samples = pa.concat_arrays([part.compact().samples for part in (self, *others)])
         facts = np.concatenate([part.facts for part in (self, *others)])
         return SampleRows(samples, np.arange(len(samples)), facts)
 
@@ -41,22 +42,19 @@ def gather_samples(blocks: Iterable[pa.RecordBatch], kind: pa.StructType) -> pa.
     return arrays.concat([as_struct(block, kind) for block in blocks])
 
 
-def spans(sizes: list[int]) -> Iterator[slice]:
-    return (slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))
-
-
 class PlainAssembler:
     def __init__(self, reader: Reader, columns: Sequence[str]) -> None:
         self._kind = sample_type(reader, columns)
         self._compact = compact_type(reader, self._kind)
 
-    def rows(
-        self, blocks: Iterable[pa.RecordBatch], indices: Ints, random: Random | None
-    ) -> SampleRows:
-        picks = arrange(None, np.zeros_like(indices), random).order
-        return SampleRows(gather_samples(blocks, self._compact), picks, indices[picks, None])
+    def rows(self, window: Window) -> SampleRows:
+        samples = gather_samples(window.blocks, self._compact)
+        picks = window.arrange(np.zeros_like(window.indices)).order
+        return SampleRows(samples, picks, window.indices[picks, None])
 
-    def batches(self, rows: SampleRows, sizes: list[int], filler: Flags) -> Iterator[list[Sample]]:
+    def batches(
+        self, rows: SampleRows, sizes: list[int], filler: Flags, narrow: bool
+    ) -> Iterator[list[Sample]]:
         indices = np.where(filler, -1, rows.facts[:, 0]).tolist()
-        samples = to_samples(conform(rows.samples, self._kind), indices)
+        samples = to_samples(conform(rows.compact().samples, self._kind), indices)
         return (samples[span] for span in spans(sizes))

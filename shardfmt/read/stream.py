@@ -1,5 +1,6 @@
 """One process's batches of one epoch, with the next window decoded ahead on a thread."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -15,23 +16,24 @@ from shardfmt.format import arrays
 from shardfmt.format.arrays import Ints
 from shardfmt.format.manifest import manifest_file
 from shardfmt.plan.cluster import Share
-from shardfmt.read.assembly import Rows
+from shardfmt.read.assembly import Rows, Window
 from shardfmt.read.feed import Feed
 
 # Batches are built in groups: large enough to hide Python's costs, small enough for the CPU cache.
-_GROUP_BYTES = 2**19
+_GROUP_BYTES = 2**20
 _SCAN_ROWS = 2**16
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Held:
     rows: Rows
     positions: Ints
     """The place of each of `rows` in the epoch's list."""
     last_step: int
 
 
-def stream_batches(feed: Feed, share: Share) -> Generator[Any, None, None]:
+def stream_batches(feed: Feed, share: Share, narrow: bool = False) -> Generator[Any, None, None]:
+    """Lists of samples, or dicts of arrays. With `narrow`, integers may be narrower than int64."""
     windows = _Windows(feed, share)
     row_size = max(1, int(feed.plan.metadata.raw_sizes.sum()) // max(1, feed.plan.rows))
     try:
@@ -39,7 +41,9 @@ def stream_batches(feed: Feed, share: Share) -> Generator[Any, None, None]:
             turns, filler = share.deal.turns(share.rank, steps)
             rows = windows.take(share.lanes.positions(turns))
             windows.release(int(steps[-1]))
-            yield from feed.assembler.batches(rows, share.deal.sizes(steps).tolist(), filler)
+            yield from feed.assembler.batches(
+                rows, share.deal.sizes(steps).tolist(), filler, narrow
+            )
     finally:
         windows.close()
 
@@ -50,8 +54,8 @@ class _Windows:
     def __init__(self, feed: Feed, share: Share) -> None:
         self._feed, self._share = feed, share
         self._epoch = feed.plan.epoch(share.epoch)
-        self._open: dict[int, _Window] = {}
-        self._coming: deque[tuple[int, Future[_Window]]] = deque()
+        self._open: dict[int, _Held] = {}
+        self._coming: deque[tuple[int, Future[_Held]]] = deque()
         self._slots = self._slots_by_first_use()
         self._closed = threading.Event()
         self._thread = ThreadPoolExecutor(1, "shardfmt-decode")
@@ -95,19 +99,21 @@ class _Windows:
                     seen.add(slot)
                     yield slot
 
-    def _load(self, slot: int) -> _Window:
+    def _load(self, slot: int) -> _Held:
         reader, epoch = self._feed.reader, self._epoch
         runs, firsts = epoch.runs(slot), reader.runs.first_sample
         indices = arrays.ranges(firsts[runs], firsts[runs + 1] - firsts[runs])
-        rows = self._feed.assembler.rows(self._blocks(runs), indices, epoch.random(slot))
+        tokens = int(self._feed.plan.metadata.tokens[runs].sum())
+        arrange = functools.partial(self._feed.plan.arrange, epoch, slot)
+        rows = self._feed.assembler.rows(Window(self._blocks(runs), indices, tokens, arrange))
         positions = np.arange(epoch.starts[slot], epoch.starts[slot + 1])
         if len(rows) != len(positions):
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
         steps = self._share.steps_of(positions)
         ours = np.flatnonzero(steps >= 0)
         if len(ours) * 3 <= len(positions):  # The rest is for other workers and ranks.
-            rows, positions = rows.take(ours), positions[ours]
-        return _Window(rows, positions, int(steps.max()))
+            rows, positions = rows.take(ours).compact(), positions[ours]
+        return _Held(rows, positions, int(steps.max()))
 
     def _blocks(self, runs: Ints) -> Iterator[pa.RecordBatch]:
         reader = self._feed.reader

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,6 @@ from pyarrow import types as pt
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Array
 from shardfmt.format.types import with_large_offsets
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
@@ -87,12 +87,12 @@ def token_type(reader: Reader, columns: TokenColumns) -> pa.StructType:
     return with_large_offsets(pa.struct({name: kinds[name] for name in names}))
 
 
-def holding(values: Array, number: int) -> Array:
-    """`values` in a type that holds `number` too."""
-    if number == 0 or values.dtype.kind == "f":
-        return values
-    dtype = np.promote_types(values.dtype, np.min_scalar_type(number))
-    return values.astype(np.int64 if dtype.kind == "f" else dtype, copy=False)
+def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
+    """A type for values of `dtype` that holds these numbers too."""
+    if dtype.kind == "f":
+        return dtype
+    wider = np.result_type(dtype, *(np.min_scalar_type(number) for number in numbers if number))
+    return np.dtype(np.int64) if wider.kind == "f" else wider
 
 
 def _token_column(reader: Reader, layout: Pack | Pad) -> str:

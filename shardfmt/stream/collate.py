@@ -32,7 +32,7 @@ def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
 def to_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows of a layout's batch. Each tensor has its own memory."""
     columns = (
-        [_tensor(held[row, ...]) for row in range(len(held))]
+        [_tensor(held[row, ...], copy=True) for row in range(len(held))]
         if isinstance(held, np.ndarray)
         else held
         for held in batch.values()
@@ -73,5 +73,7 @@ def _are_alike(arrays: list[Any]) -> bool:
     return len({(array.shape, array.dtype) for array in arrays}) == 1
 
 
-def _tensor(values: Array) -> torch.Tensor:
-    return torch.from_numpy(values.astype(np.int64 if values.dtype.kind in "iu" else values.dtype))
+def _tensor(values: Array, copy: bool = False) -> torch.Tensor:
+    if values.dtype.kind in "iu":
+        return torch.from_numpy(values.astype(np.int64, copy=copy or not values.flags.writeable))
+    return torch.from_numpy(values.copy())

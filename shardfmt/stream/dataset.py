@@ -99,7 +99,7 @@ class StreamingDataset(IterableDataset[Any]):
             self._warn_of_costs(share)
         if worker is not None:
             share = share.of_worker(worker.id, worker.num_workers)
-        return self._all_rows(stream_batches(self._feed, share))
+        return self._all_rows(stream_batches(self._feed, share, narrow=True))
 
     def _share(self, position: Position) -> Share:
         return self._cluster.share(self._feed.plan, position, *self._ranks.resolve())

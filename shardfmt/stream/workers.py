@@ -63,8 +63,9 @@ class Batcher(Dataset[Any]):
         dataset, collate_fn = self.dataset, self._collate_fn
         as_stored = dataset._transform is None
         ragged = dataset._feed.reader.ragged_columns() if as_stored else frozenset()
-        finish = to_tensors if get_worker_info() is None else TokenBatch
-        with closing(stream_batches(dataset._feed, share)) as batches:
+        in_worker = get_worker_info() is not None
+        finish = TokenBatch if in_worker else to_tensors
+        with closing(stream_batches(dataset._feed, share, narrow=in_worker)) as batches:
             for batch in batches:
                 if collate_fn:
                     yield collate_fn(dataset._rows(batch))

@@ -51,7 +51,9 @@ def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(tmp_path):
             while data := os.read(ours, 4096):
                 shown += data
     os.close(ours)
-    assert all(part in shown for part in (b"Converting", b"100%", b"/s", b"left", b"80,000 samples"))
+    assert all(
+        part in shown for part in (b"Converting", b"100%", b"/s", b"left", b"80,000 samples")
+    )
 
 
 def test_inspect_shows_the_schema_the_sizes_and_a_histogram(folder):

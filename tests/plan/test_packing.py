@@ -50,7 +50,7 @@ def test_the_number_of_rows_is_known_beforehand_for_every_shuffle(strategy, over
         lengths = random.integers(0, random.choice([1, 5, 17, 60]), random.integers(1, 80))
         for shuffle in (None, random_for(seed), random_for(seed, 1)):
             arranged = rows.arrange(layout, lengths, shuffle)
-            assert len(arranged.count) == rows.count_packed(layout, lengths)
+            assert len(arranged.count) == rows.count_packed(layout, lengths)[0]
             assert arranged.count.max(initial=0) <= (most or 16)
             assert arranged.pieces.length.sum() == lengths.sum()
 

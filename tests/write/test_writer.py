@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 
 import shardfmt
 from shardfmt import InputError, StorageError, UsageError, Writer
@@ -172,7 +173,8 @@ def test_id_fields_decide_the_id(tmp_path):
 def test_the_fingerprint_and_the_order_do_not_depend_on_compression(tmp_path, monkeypatch):
     records = [{"text": f"sample {n} " * 40} for n in range(200)]
     first = write(tmp_path / "a", records, shard_size=4000)
-    monkeypatch.setattr("shardfmt.format.shard._LEVEL", -20)
+    compressor = zstandard.ZstdCompressor
+    monkeypatch.setattr(zstandard, "ZstdCompressor", lambda level, **_: compressor(level=-20))
     second = write(tmp_path / "b", records, shard_size=4000)
     assert contents(tmp_path / "a").keys() != contents(tmp_path / "b").keys()
     assert first.fingerprint == second.fingerprint
