@@ -59,7 +59,7 @@ class Worker:
 @contextmanager
 def start(contender: Contender, peers_python: Path, scratch: Path) -> Iterator[Worker]:
     """The contender's process, which keeps its caches and its log in `scratch`."""
-    python = sys.executable if contender.role == "ours" else peers_python
+    python = sys.executable if contender.is_ours else peers_python
     caches = dict.fromkeys(["HF_HOME", "LITDATA_CACHE_DIR", "TMPDIR"], str(scratch))
     log = scratch / f"{contender.module}.log"
     with log.open("w") as errors:
@@ -103,6 +103,9 @@ def note(message: str) -> None:
 
 def _warm_up(worker: Worker, task: Task, expected: Tally) -> Measured:
     contender = worker.contender
+    if contender.role == "floor":
+        worker.ask("measure", **asdict(task))
+        return Measured(contender, {}, 0)
     note(f"Verifying {contender.label}")
     reply = worker.ask("verify", **asdict(task))
     if (found := Tally(**reply["tally"])) != expected:

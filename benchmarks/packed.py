@@ -24,7 +24,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import harness, peers_venv, report
 from benchmarks.columns import TOKENS
-from benchmarks.contenders import CONTENDERS, MDS, OURS
+from benchmarks.contenders import CONTENDERS, MDS
 from benchmarks.corpus import Corpus, prepare
 from benchmarks.task import Task
 from shardfmt import ShardfmtError
@@ -59,8 +59,8 @@ def _measure(corpus: Corpus, python: Path, scratch: Path, repeats: int) -> repor
         workers[MDS].ask("write", parquet=corpus.parquet, out=zipped, columns=None, compress=True)
         tasks = {}
         for contender, worker in workers.items():
-            out = corpus.dataset if contender == OURS else scratch / contender.module
-            if contender != OURS:
+            out = corpus.dataset if contender.is_ours else scratch / contender.module
+            if not contender.is_ours:
                 worker.ask(
                     "write", parquet=corpus.parquet, out=out, columns=[TOKENS], compress=False
                 )

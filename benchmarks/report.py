@@ -58,7 +58,9 @@ def markdown(results: Sequence[Result], tokenizer: str) -> str:
             _targets(result),
         ]
     measured = results[0].measured
-    versions = {", ".join(map(" ".join, each.versions.items())): None for each in measured}
+    versions = {
+        ", ".join(map(" ".join, each.versions.items())): None for each in measured if each.versions
+    }
     facts = [machine(), f"Tokeniser {tokenizer}, {len(measured[0].cpu)} repeats", *versions]
     return "\n\n".join([*sections, "## Setup", "\n".join(f"- {fact}" for fact in facts)])
 
@@ -71,7 +73,7 @@ def _speeds(result: Result) -> str:
             _millions(result.speed(each)),
             " to ".join(_millions(result.tokens / pick(each.cpu)) for pick in (max, min)),
             f"{result.speed(ours) / result.speed(each):.2f}x",
-            f"{result.fill(each):.2%}",
+            f"{result.fill(each):.2%}" if each.rows else "",
         ]
         for each in result.measured
     ]

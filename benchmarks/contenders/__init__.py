@@ -10,12 +10,17 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Contender:
-    """A "reference" is shown beside the peers, but the targets are not set against it."""
+    """A "reference" or "floor" is shown beside the peers, but no target is set against it."""
 
     module: str
     label: str
     package: str
-    role: Literal["ours", "peer", "reference"] = "peer"
+    role: Literal["ours", "peer", "reference", "floor"] = "peer"
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it reads shardfmt's own files, in shardfmt's environment."""
+        return self.package == "shardfmt"
 
 
 OURS = Contender("ours", "shardfmt", "shardfmt", "ours")
@@ -27,4 +32,5 @@ CONTENDERS = (
     Contender("hf_parquet", "HF datasets, streaming Parquet", "datasets"),
     Contender("hf_arrow", "HF datasets, memory-mapped Arrow", "datasets"),
     Contender("hf_custom", "HF Arrow with a custom, coarse shuffle", "datasets", "reference"),
+    Contender("floor", "The floor: zstd and three int64 writes, unshuffled", "shardfmt", "floor"),
 )
