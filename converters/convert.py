@@ -19,7 +19,7 @@ from shardfmt.read.dataset import open as open_dataset
 from shardfmt.storage import Location, open_store
 from shardfmt.write.output import Output
 from shardfmt.write.samples import id_field_names
-from shardfmt.write.shards import SHARD_SIZE
+from shardfmt.write.shards import SHARD_SIZE, shard_size_of
 
 
 def convert(
@@ -40,8 +40,8 @@ def convert(
     """Convert JSONL, Parquet or Arrow data to a dataset, and open it.
 
     Args:
-        source: A file, folder, glob or Arrow table, or a list of these.
-        out: The dataset's folder. It must be empty or absent, unless `overwrite` is set.
+        source: A file, folder, glob, URL or Arrow table, or a list of these.
+        out: The dataset's folder or URL. It must be empty or absent, unless `overwrite` is set.
         tokenizer: "bytes", or a Hugging Face name, folder or tokeniser. It replaces the text with
             a column `input_ids`, which ends in the end token.
         text_field: The field to tokenise; "text" by default.
@@ -63,13 +63,13 @@ def convert(
     if multiprocessing.current_process().daemon:  # Such a process may not have children.
         workers = 1
     store = open_store(out)
-    sources = find_sources(source, store.location)
+    sources = find_sources(source, store)
     output = Output(store, overwrite=overwrite)
     tokenizing = None
     if tokenizer is not None:
         text_field = "text" if text_field is None else text_field
         tokenizing = load_tokenizer(tokenizer, eos_token, pad_token, text_field, keep_text)
-    size = options.byte_size("shard_size", shard_size)
+    size = shard_size_of(shard_size)
     task = Task(store, size, id_field_names(id_fields), tokenizing)
 
     advance = _meter(sum(each.size for each in sources), progress)

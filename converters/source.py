@@ -42,10 +42,12 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class File:
     store: Store
-    name: str
+    """Opened at the file itself."""
     size: int
-    shown: str
-    """The name as the user gave it."""
+
+    @property
+    def shown(self) -> str:
+        return self.store.location
 
     def open(self) -> BinaryIO:
-        return self.store.open(self.name)
+        return self.store.open("")

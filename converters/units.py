@@ -1,6 +1,7 @@
 """Cutting sources into units of work, and converting one unit to shards."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -26,6 +27,8 @@ class Converted:
     shards: list[EncodedShard]
     source: str
     """The name of the unit's first source."""
+    uploads: list[Future[object]]
+    """Left running, so that the next unit can start. A commit must wait for them."""
 
 
 def cut_units(sources: list[Source]) -> Iterator[Unit]:
@@ -70,7 +73,7 @@ class Task:
         except BaseException:
             writer.abort()
             raise
-        return Converted(writer.kind, shards, unit[0][0].name)
+        return Converted(writer.kind, shards, unit[0][0].name, writer.uploads)
 
     def _add(self, chunk: Chunk, writer: ShardWriter) -> None:
         try:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shardfmt.converters.convert import convert
     from shardfmt.plan.layouts import Pack, Pad
     from shardfmt.read.dataset import Dataset, open
+    from shardfmt.storage.cache import Cache
     from shardfmt.stream.dataset import StreamingDataset
     from shardfmt.stream.loader import StreamingDataLoader
     from shardfmt.stream.loss import lm_loss
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cache",
     "DamageError",
     "Dataset",
     "InputError",
@@ -38,6 +40,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and only streaming needs it.
 _MODULES = {
+    "Cache": "storage.cache",
     "Dataset": "read.dataset",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",

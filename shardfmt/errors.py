@@ -29,6 +29,10 @@ class NotFoundError(StorageError):
     """A store has no file of that name."""
 
 
+class DeniedError(StorageError):
+    """A store refuses access. To those who may not list it, it also says so of a missing file."""
+
+
 class RecordError(InputError):
     """A fault in one value of a column. The caller knows where `row` came from, and says so."""
 

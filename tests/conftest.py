@@ -15,6 +15,7 @@ def quiet_surroundings():
         for name in ("RANK", "WORLD_SIZE"):
             patch.delenv(name, raising=False)
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

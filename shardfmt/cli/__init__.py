@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from shardfmt import __version__
-from shardfmt.cli import cat, convert, inspect, plan, verify
+from shardfmt.cli import cache, cat, convert, inspect, plan, verify
 from shardfmt.cli.display import say
 from shardfmt.errors import ShardfmtError
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 for _command in (convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan):
     app.command(no_args_is_help=True)(_command)
+app.command()(cache.cache)
 
 
 @app.callback(invoke_without_command=True)

@@ -8,9 +8,13 @@ from shardfmt.cli.display import counted, progress_bar, say, size
 def convert(
     sources: Annotated[
         list[str],
-        Argument(metavar="SOURCE...", help="JSONL, Parquet or Arrow files, folders or globs."),
+        Argument(
+            metavar="SOURCE...", help="JSONL, Parquet or Arrow files, folders, globs or URLs."
+        ),
     ],
-    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The new dataset's folder.")],
+    out: Annotated[
+        str, Option("--out", "-o", metavar="DIR", help="The new dataset's folder or URL.")
+    ],
     tokenizer: Annotated[
         str | None,
         Option(metavar="NAME", help="A Hugging Face name or folder, or the built-in 'bytes'."),
@@ -66,7 +70,8 @@ def convert(
     if manifest.tokenizer and (tokens := manifest.lists.get(manifest.tokenizer.column)):
         parts.append(counted(tokens.tokens, "token"))
     stored = size(sum(shard.size for shard in manifest.shards))
-    say(f"{out}: {', '.join(parts)}, {stored} in {counted(len(manifest.shards), 'shard')}")
+    parts.append(f"{stored} in {counted(len(manifest.shards), 'shard')}")
+    say(f"{data._reader.store.location}: {', '.join(parts)}")
 
 
 def _token(text: str | None) -> str | int | None:

@@ -35,7 +35,7 @@ def plan(
     lanes: Annotated[int | None, Option(metavar="N", help="As in StreamingDataset.")] = None,
     replication: Annotated[int, Option(metavar="N", help="Ranks that share each batch.")] = 1,
     window_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The data shuffled together.  [default: 64MiB]")
+        str | None, Option(metavar="SIZE", help="The data shuffled together.  [default: 32MiB]")
     ] = None,
     split: Split = None,
     as_json: AsJson = False,
@@ -69,7 +69,7 @@ def plan(
 
     cluster = Cluster.of(batch_size, tail, lanes)
     order = Order.of(shuffle, seed, window_size or WINDOW_SIZE)
-    feed = Feed(open_reader(folder, split), layout, order)
+    feed = Feed(open_reader(folder, split, cache=None), layout, order)
     share = cluster.share(feed.plan, Position(), *without_replicas(0, world_size, replication))
     summary = summarise(feed.plan, share)
     if as_json:

@@ -1,7 +1,6 @@
 """A dataset's manifest, and the names of its files."""
 
 import base64
-import re
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +12,6 @@ from shardfmt.format.checksums import digest
 FORMAT = 1
 
 FILE_PATTERN = r"shards/[0-9a-f]{32}\.arrows\.zst|index/[0-9a-f]{32}\.index"
-MANIFEST_PATTERN = r"versions/(\d{6,})\.json"
 
 # Files are named by digest alone, so a manifest cannot point outside its dataset.
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
@@ -133,15 +131,12 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise damaged("it is not a JSON object") from None
-    if fields.get("format", FORMAT) != FORMAT:
-        # Before the checksum, which another format may compute differently.
-        raise StorageError(
-            f"{place} has format version {fields['format']!r}, but this release of shardfmt "
-            f"reads version {FORMAT}.\nUpgrade shardfmt"
-            + ("." if is_sealed(data) else ", or restore the file if it was changed.")
-        )
-    if not is_sealed(data):
-        raise damaged("it does not match its checksum")
+    number = fields.get("format", FORMAT)
+    unknown = f"has format version {number!r}, but this release of shardfmt reads version {FORMAT}"
+    if data[:_HEAD_SIZE] != _HEAD % digest(data[_HEAD_SIZE:]).encode():
+        raise damaged("it does not match its checksum" + (f", and {unknown}" * (number != FORMAT)))
+    if number != FORMAT:
+        raise StorageError(f"{place} {unknown}.\nUpgrade shardfmt.")
     if fields.get("removed"):
         return None
     try:
@@ -157,15 +152,6 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
     except (LookupError, TypeError, ValueError, OSError) as error:
         raise damaged(f"it does not follow the format ({error!r})") from None
     return manifest
-
-
-def is_sealed(data: bytes) -> bool:
-    return data[:_HEAD_SIZE] == _HEAD % digest(data[_HEAD_SIZE:]).encode()
-
-
-def manifest_number(name: str) -> int | None:
-    match = re.fullmatch(MANIFEST_PATTERN, name)
-    return int(match[1]) if match else None
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:

@@ -7,7 +7,7 @@ import numpy as np
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.plan.randomness import Random
 
-WINDOW_SIZE = "64MiB"
+WINDOW_SIZE = "32MiB"
 
 
 @dataclass(frozen=True)

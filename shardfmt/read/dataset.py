@@ -3,8 +3,9 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, overload
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,19 @@ from shardfmt.format.types import ID
 from shardfmt.read.reader import Reader, open_reader
 from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples
 from shardfmt.storage import Location
+from shardfmt.storage.ahead import map_ahead
+from shardfmt.storage.cache import CacheOption
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
-def open(path: Location, *, split: str | None = None) -> "Dataset":
-    """Open the dataset in the folder `path`, or in its subfolder `split`."""
-    return Dataset(open_reader(path, split))
+def open(path: Location, *, split: str | None = None, cache: CacheOption = None) -> "Dataset":
+    """Open the dataset in the folder or at the URL `path`, or in its subfolder `split`.
+
+    `cache` keeps downloads: a `Cache`, a folder, None for the default one, or False for none.
+    """
+    return Dataset(open_reader(path, split, cache))
 
 
 class Dataset:
@@ -58,16 +67,21 @@ class Dataset:
     def take(self, indices: Iterable[int]) -> list[Sample]:
         """The samples at these positions, in this order. Each block is read once."""
         wanted = [self._position(index) for index in indices]
+        shards = [_holder(self._reader.first_samples, index) for index in wanted]
+        indexes = self._for_each(self._blocks, dict.fromkeys(shards))
         by_block = defaultdict(list)
-        for place, index in enumerate(wanted):
-            shard = _holder(self._reader.first_samples, index)
-            by_block[shard, _holder(self._blocks(shard).first_sample, index)].append(place)
+        for place, (index, shard) in enumerate(zip(wanted, shards, strict=True)):
+            by_block[shard, _holder(indexes[shard].first_sample, index)].append(place)
+
+        def read(key: tuple[int, int]) -> list[Sample]:
+            chosen = [wanted[place] for place in by_block[key]]
+            rows = np.array(chosen) - indexes[key[0]].first_sample[key[1]]
+            held = self._block(*key).take(arrays.from_numpy(rows))
+            return to_samples(as_struct(held, self._kind), chosen)
+
         samples: dict[int, Sample] = {}
-        for (shard, block), places in by_block.items():
-            chosen = [wanted[place] for place in places]
-            rows = np.array(chosen) - self._blocks(shard).first_sample[block]
-            held = as_struct(self._block(shard, block).take(arrays.from_numpy(rows)), self._kind)
-            samples.update(zip(places, to_samples(held, chosen), strict=True))
+        for key, found in self._for_each(read, by_block).items():
+            samples.update(zip(by_block[key], found, strict=True))
         return [samples[place] for place in range(len(wanted))]
 
     __getitems__ = take  # torch's DataLoader looks for this name.
@@ -112,8 +126,16 @@ class Dataset:
         return self._reader.read(self._blocks(shard), block)[0]
 
     def _all_blocks(self) -> Iterator[pa.RecordBatch]:
-        for run in range(len(self._reader.runs)):
-            yield from self._reader.read(self._reader.runs, run)
+        runs = self._reader.runs
+        with closing(self._reader.fetch_runs(range(len(runs)))) as fetched:
+            for run, data in enumerate(fetched):
+                yield from self._reader.decode(runs, run, data)
+
+    def _for_each(
+        self, read: Callable[[_Key], _Value], keys: Collection[_Key]
+    ) -> dict[_Key, _Value]:
+        on_threads = self._reader.store.is_remote and len(keys) > 1
+        return dict(zip(keys, map_ahead(read, keys, on_threads), strict=True))
 
 
 def _holder(first_samples: arrays.Ints, index: int) -> int:

@@ -1,7 +1,7 @@
 """One version of a dataset: fetching its blocks, runs and indexes, checked and decoded."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -12,15 +12,18 @@ import pyarrow as pa
 import zstandard
 
 from shardfmt import options
-from shardfmt.errors import StorageError, UsageError
+from shardfmt.errors import DeniedError, StorageError, UsageError
 from shardfmt.format import shard as shards
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.checksums import checksum, digest
-from shardfmt.format.manifest import Manifest, decode_schema, index_file, manifest_file
+from shardfmt.format.manifest import Lengths, Manifest, decode_schema, index_file, manifest_file
 from shardfmt.format.tables import Table, concat_tables, decode_table
 from shardfmt.format.versions import newest_number, read_manifest
 from shardfmt.storage import Location, open_store
-from shardfmt.storage.store import Store
+from shardfmt.storage.activity import Activity
+from shardfmt.storage.ahead import map_ahead
+from shardfmt.storage.cache import Cache, CacheOption, chosen_cache
+from shardfmt.storage.store import Check, Store
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Spans:
 
 
 class Reader:
-    def __init__(self, store: Store, number: int, manifest: Manifest) -> None:
+    def __init__(self, store: Store, number: int, manifest: Manifest, cache: Cache | None) -> None:
+        self.cache = cache if store.is_remote else None
         self.store, self.number, self.manifest = store, number, manifest
         self.schema = decode_schema(manifest.schema)
         self.first_samples = offsets_of(np.array([s.samples for s in manifest.shards], np.int64))
@@ -87,7 +91,7 @@ class Reader:
     def blocks(self, shard: int) -> Spans:
         """The blocks of a shard, from its own index."""
         entry = self.manifest.shards[shard]
-        data = self.store.read_checked(
+        data = self._checked(
             entry.file,
             lambda data: checksum(data) == entry.index_checksum,
             entry.size - entry.index_size,
@@ -100,29 +104,38 @@ class Reader:
 
     def lengths(self, column: str) -> Iterator[Array]:
         """The length of every sample's list in `column`, in parts."""
-        for part in self.manifest.lengths:
+
+        def read(part: Lengths) -> Array:
             if (name := part.columns.get(column)) is None:
-                yield np.zeros(part.samples, np.uint8)
-                continue
+                return np.zeros(part.samples, np.uint8)
+            table = self.index(name)
             with self._decoding(index_file(name)):
-                lengths = self.index(name)["length"]
-                if len(lengths) != part.samples:
+                if len(table["length"]) != part.samples:
                     raise ValueError("it does not have a length for each sample")
-            yield lengths
+            return table["length"]
+
+        return map_ahead(read, self.manifest.lengths, self.store.is_remote)
 
     def index(self, name: str) -> Table:
-        data = self.store.read_checked(index_file(name), lambda data: digest(data) == name)
+        data = self._checked(index_file(name), lambda data: digest(data) == name)
         with self._decoding(index_file(name)):
             return decode_table(data)
 
     def fetch(self, spans: Spans, number: int) -> bytes:
         expected = int(spans.checksum[number])
-        return self.store.read_checked(
+        return self._checked(
             self.manifest.shards[spans.shard[number]].file,
             lambda data: checksum(data) == expected,
             int(spans.offset[number]),
             int(spans.size[number]),
         )
+
+    def fetch_runs(
+        self, runs: Iterable[int], activity: Activity | None = None
+    ) -> Generator[bytes, None, None]:
+        """Like `fetch` for each run, with requests in flight ahead of the caller."""
+        fetch = functools.partial(self.fetch, self.runs)
+        return map_ahead(fetch, runs, self.store.is_remote, activity)
 
     def decode(self, spans: Spans, number: int, data: bytes) -> list[pa.RecordBatch]:
         """The blocks in the bytes that `fetch` gave, in their shard's own schema."""
@@ -140,9 +153,16 @@ class Reader:
     @functools.cached_property
     def _run_table(self) -> Table:
         empty = dict.fromkeys(["size", "raw_size", "samples", "checksum"], np.zeros(0, np.uint8))
-        tables = [empty, *map(self.index, self.manifest.runs)]
+        tables = [empty, *map_ahead(self.index, self.manifest.runs, self.store.is_remote)]
         with self._decoding(manifest_file(self.number)):
             return concat_tables([(len(table["size"]), table) for table in tables])
+
+    def _checked(self, name: str, check: Check, start: int = 0, size: int | None = None) -> bytes:
+        download = functools.partial(self.store.read_checked, name, check, start, size)
+        if self.cache is None:
+            return download()
+        # Files are named by their content, so this key is right for any copy of any dataset.
+        return self.cache._get(digest(f"{name} {start} {size}".encode()), check, download)
 
     @contextmanager
     def _decoding(self, name: str) -> Iterator[None]:
@@ -153,12 +173,12 @@ class Reader:
             raise self.store.damage(name, f"does not follow the format ({error})") from None
 
 
-def open_reader(path: Location, split: str | None = None) -> Reader:
-    root = open_store(path)
+def open_reader(path: Location, split: str | None = None, cache: CacheOption = False) -> Reader:
+    root, chosen = open_store(path), chosen_cache(cache)
     store = root if split is None else root.child(split)
     while number := newest_number(store):
         if manifest := read_manifest(store, number):
-            return Reader(store, number, manifest)
+            return Reader(store, number, manifest, chosen)
         if newest_number(store) == number:  # Otherwise it was replaced just now.
             raise store.damage(manifest_file(number + 1), "is missing")
     raise StorageError(
@@ -168,7 +188,10 @@ def open_reader(path: Location, split: str | None = None) -> Reader:
 
 
 def _advice(root: Store) -> str:
-    names = list(islice(root.files(), 10_000))
+    try:
+        names = list(islice(root.files(), 10_000))
+    except DeniedError:
+        names = []
     ending = "/" + manifest_file(1)
     if splits := sorted(name.removesuffix(ending) for name in names if name.endswith(ending)):
         return f"Pass --split (split=) with one of {options.quoted(splits)}."

@@ -1,12 +1,11 @@
 """One process's batches of one epoch, with the next window decoded ahead on a thread."""
 
 import functools
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,14 @@ import pyarrow as pa
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Ints
 from shardfmt.format.manifest import manifest_file
+from shardfmt.plan import schedule
 from shardfmt.plan.cluster import Share
 from shardfmt.read.assembly import Rows, Window
 from shardfmt.read.feed import Feed
+from shardfmt.storage.activity import Activity
 
 # Batches are built in groups: large enough to hide Python's costs, small enough for the CPU cache.
 _GROUP_BYTES = 2**20
-_SCAN_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,14 @@ class _Held:
     last_step: int
 
 
-def stream_batches(feed: Feed, share: Share, narrow: bool = False) -> Generator[Any, None, None]:
-    """Lists of samples, or dicts of arrays. With `narrow`, integers may be narrower than int64."""
-    windows = _Windows(feed, share)
+def stream_batches(
+    feed: Feed, share: Share, activity: Activity, narrow: bool
+) -> Generator[Any, None, None]:
+    """Lists of samples, or dicts of arrays. With `narrow`, integers may be narrower than int64.
+
+    `activity` counts the reads, and is cancelled at the end.
+    """
+    windows = _Windows(feed, share, activity)
     row_size = max(1, int(feed.plan.metadata.raw_sizes.sum()) // max(1, feed.plan.rows))
     try:
         for steps in share.steps(min(2048, _GROUP_BYTES // row_size)):
@@ -51,13 +56,16 @@ def stream_batches(feed: Feed, share: Share, narrow: bool = False) -> Generator[
 class _Windows:
     """The decoded windows that a worker has begun and not finished."""
 
-    def __init__(self, feed: Feed, share: Share) -> None:
+    def __init__(self, feed: Feed, share: Share, activity: Activity) -> None:
         self._feed, self._share = feed, share
         self._epoch = feed.plan.epoch(share.epoch)
         self._open: dict[int, _Held] = {}
         self._coming: deque[tuple[int, Future[_Held]]] = deque()
-        self._slots = self._slots_by_first_use()
-        self._closed = threading.Event()
+        self._slots = schedule.slots_by_first_use(self._epoch, share)
+        runs = schedule.runs_by_first_use(self._epoch, share)
+        if feed.reader.cache:  # These are never taken from `_fetched`; they wait in the cache.
+            runs = chain(runs, schedule.start_of_next_epoch(feed.plan, share))
+        self._activity, self._fetched = activity, feed.reader.fetch_runs(runs, activity)
         self._thread = ThreadPoolExecutor(1, "shardfmt-decode")
 
     def take(self, positions: Ints) -> Rows:
@@ -75,29 +83,26 @@ class _Windows:
         self._look_ahead()
 
     def close(self) -> None:
-        self._closed.set()
+        self._activity.cancel()
         self._thread.shutdown(wait=False, cancel_futures=True)
+        # The generator belongs to the thread, which may still be in it.
+        if self._coming:
+            self._coming[-1][1].add_done_callback(lambda _: self._fetched.close())
+        else:
+            self._fetched.close()
 
     def _take(self, slot: int, positions: Ints) -> Rows:
         while slot not in self._open:
             self._look_ahead()
-            loaded, future = self._coming.popleft()
+            loaded, future = self._coming[0]
             self._open[loaded] = future.result()
+            self._coming.popleft()
         window = self._open[slot]
         return window.rows.take(np.searchsorted(window.positions, positions))
 
     def _look_ahead(self) -> None:
         for slot in islice(self._slots, 1 - len(self._coming)):
             self._coming.append((slot, self._thread.submit(self._load, slot)))
-
-    def _slots_by_first_use(self) -> Iterator[int]:
-        share, seen = self._share, set()
-        for steps in share.steps(_SCAN_ROWS):
-            slots = self._epoch.slots(share.lanes.positions(share.deal.turns(share.rank, steps)[0]))
-            for slot in dict.fromkeys(slots[np.diff(slots, prepend=-1) != 0].tolist()):
-                if slot not in seen:
-                    seen.add(slot)
-                    yield slot
 
     def _load(self, slot: int) -> _Held:
         reader, epoch = self._feed.reader, self._epoch
@@ -118,6 +123,4 @@ class _Windows:
     def _blocks(self, runs: Ints) -> Iterator[pa.RecordBatch]:
         reader = self._feed.reader
         for run in runs.tolist():
-            if self._closed.is_set():
-                raise CancelledError
-            yield from reader.read(reader.runs, run)
+            yield from reader.decode(reader.runs, run, next(self._fetched))

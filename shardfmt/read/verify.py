@@ -9,6 +9,7 @@ from shardfmt.errors import DamageError
 from shardfmt.format.manifest import Shard
 from shardfmt.format.versions import read_manifest
 from shardfmt.read.reader import Reader
+from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 
 
@@ -21,12 +22,19 @@ def find_damage(reader: Reader, progress: Callable[[int, int], None]) -> Iterato
         *((functools.partial(_check_shard, store, shard), shard.size) for shard in shards),
     ]
     done, total = 0, sum(shard.size for shard in shards)
-    for check, size in checks:
-        try:
-            check()
-        except DamageError as error:
-            yield error
+    faults = map_ahead(_fault, (check for check, _ in checks), store.is_remote)
+    for fault, (_, size) in zip(faults, checks, strict=True):
+        if fault:
+            yield fault
         progress(done := done + size, total)
+
+
+def _fault(check: Callable[[], object]) -> DamageError | None:
+    try:
+        check()
+    except DamageError as error:
+        return error
+    return None
 
 
 def _check_shard(store: Store, shard: Shard) -> None:
@@ -35,9 +43,13 @@ def _check_shard(store: Store, shard: Shard) -> None:
         raise store.damage(shard.file, "is missing")
     if (size := store.size(shard.file)) != shard.size:
         raise store.damage(shard.file, f"has {size:,} bytes instead of {shard.size:,}")
-    whole = xxhash.xxh3_128()
-    with store.open(shard.file) as file:
-        while data := file.read(8 * 2**20):
-            whole.update(data)
-    if whole.hexdigest() != shard.name:
-        raise store.damage(shard.file, "is damaged: it does not match its checksum")
+
+    def check() -> None:
+        whole = xxhash.xxh3_128()
+        with store.open(shard.file) as file:
+            while data := file.read(8 * 2**20):
+                whole.update(data)
+        if whole.hexdigest() != shard.name:
+            raise store.damage(shard.file, "is damaged: it does not match its checksum")
+
+    store.rereading(shard.file, check)

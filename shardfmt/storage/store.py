@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from concurrent.futures import Future
+from typing import BinaryIO, TypeVar
 
 from shardfmt.errors import DamageError, NotFoundError
+from shardfmt.storage import activity
+
+_Result = TypeVar("_Result")
 
 Check = Callable[[bytes], bool]
 
@@ -12,15 +16,18 @@ Check = Callable[[bytes], bool]
 class Store(ABC):
     """A folder of files, named by relative paths with forward slashes. Stores can be pickled.
 
+    A store can also be opened at a file, which then has the empty name.
+
     Methods raise `NotFoundError` for a missing file and `StorageError` for any other fault.
     """
 
     location: str
-    """The folder as messages show it."""
+    """The folder as messages show it, without secrets."""
+    is_remote = False
 
     def locate(self, name: str) -> str:
         """A file's full name as messages show it."""
-        return f"{self.location.rstrip('/')}/{name}"
+        return f"{self.location.rstrip('/')}/{name}" if name else self.location
 
     @abstractmethod
     def child(self, name: str) -> "Store":
@@ -64,20 +71,29 @@ class Store(ABC):
             return False
         return True
 
+    def rereading(self, name: str, read: Callable[[], _Result]) -> _Result:
+        """Call `read`, and again after a `DamageError` if the damage may have come on the way."""
+        return read()
+
     def read_checked(
         self, name: str, check: Check, start: int = 0, size: int | None = None
     ) -> bytes:
         """Bytes of a dataset's file that passed `check`. Anything else is damage."""
-        try:
+
+        def read() -> bytes:
             data = self.read(name, start, size)
+            activity.current().count(bytes_fetched=len(data))
+            if size is not None and len(data) != size:
+                raise self.damage(name, f"is cut short: it ends before byte {start + size:,}")
+            if not check(data):
+                span = f"bytes {start:,} to {start + len(data):,}"
+                raise self.damage(name, f"is damaged: {span} do not match their checksum")
+            return data
+
+        try:
+            return self.rereading(name, read)
         except NotFoundError:
             raise self.damage(name, "is missing") from None
-        if size is not None and len(data) != size:
-            raise self.damage(name, f"is cut short: it ends before byte {start + size:,}")
-        if not check(data):
-            span = f"bytes {start:,} to {start + len(data):,}"
-            raise self.damage(name, f"is damaged: {span} do not match their checksum")
-        return data
 
     def damage(self, name: str, fault: str) -> DamageError:
         return DamageError.at(self.locate(name), fault)
@@ -90,7 +106,8 @@ class Draft(ABC):
     def write(self, data: bytes) -> None: ...
 
     @abstractmethod
-    def publish(self, name: str) -> None: ...
+    def publish(self, name: str) -> Future[object] | None:
+        """Give the file its name. A future means that it is still on its way."""
 
     @abstractmethod
     def discard(self) -> None: ...

@@ -21,6 +21,8 @@ from shardfmt.read.feed import Feed
 from shardfmt.read.reader import open_reader
 from shardfmt.read.stream import stream_batches
 from shardfmt.storage import Location
+from shardfmt.storage.activity import Activity
+from shardfmt.storage.cache import CacheOption
 from shardfmt.stream.collate import to_rows
 from shardfmt.stream.epoch import SharedEpoch
 from shardfmt.stream.ranks import Ranks
@@ -32,7 +34,7 @@ class StreamingDataset(IterableDataset[Any]):
     Hand it to a `StreamingDataLoader`, or to a torch `DataLoader` with the same `batch_size`.
 
     Args:
-        source: A dataset's folder, or an open `Dataset`.
+        source: A dataset's folder or URL, or an open `Dataset`.
         batch_size: The rows in one rank's batch.
         split: The subfolder of `source` to read.
         layout: `Pack`, `Pad`, or None for plain samples.
@@ -46,6 +48,7 @@ class StreamingDataset(IterableDataset[Any]):
         replication: Give this many adjacent ranks the same batches.
         columns: Read only these columns.
         transform: Applied to each row, in the workers.
+        cache: Keeps downloads: a `Cache`, a folder, None for the default one, or False for none.
         window_size: How much data, before compression, is shuffled and packed together.
     """
 
@@ -65,17 +68,20 @@ class StreamingDataset(IterableDataset[Any]):
         replication: int = 1,
         columns: Iterable[str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        cache: CacheOption = None,
         window_size: int | str = WINDOW_SIZE,
     ) -> None:
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of a row, not {transform!r}.")
-        if isinstance(source, Dataset) and split is not None:
-            raise UsageError("An open Dataset has no splits. Pass split to shardfmt.open instead.")
+        if isinstance(source, Dataset) and (split, cache) != (None, None):
+            raise UsageError("With an open Dataset, pass split and cache to shardfmt.open instead.")
         self._cluster = Cluster.of(batch_size, tail, lanes)
         self._ranks = Ranks(rank, world_size, replication)
         self._transform = transform
         order = Order.of(shuffle, seed, window_size)
-        reader = source._reader if isinstance(source, Dataset) else open_reader(source, split)
+        reader = (
+            source._reader if isinstance(source, Dataset) else open_reader(source, split, cache)
+        )
         self._feed = Feed(reader, layout, order, columns)
         self._epoch = SharedEpoch()
         self._has_warned = False
@@ -99,7 +105,7 @@ class StreamingDataset(IterableDataset[Any]):
             self._warn_of_costs(share)
         if worker is not None:
             share = share.of_worker(worker.id, worker.num_workers)
-        return self._all_rows(stream_batches(self._feed, share, narrow=True))
+        return self._all_rows(stream_batches(self._feed, share, Activity(), narrow=True))
 
     def _share(self, position: Position) -> Share:
         return self._cluster.share(self._feed.plan, position, *self._ranks.resolve())

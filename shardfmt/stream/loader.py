@@ -1,5 +1,6 @@
 """`StreamingDataLoader`: whole batches, epochs, and a state to resume from."""
 
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from shardfmt.errors import UsageError
 from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.state import Position
+from shardfmt.storage.activity import COUNTERS
 from shardfmt.stream.dataset import StreamingDataset
 from shardfmt.stream.workers import Batcher, Steps
 
@@ -27,6 +29,10 @@ class _Pass:
 
     share: Share
     done: int = 0
+
+    @property
+    def is_through(self) -> bool:
+        return 0 < self.done == self.share.deal.steps
 
 
 class StreamingDataLoader(DataLoader[Any]):
@@ -69,6 +75,7 @@ class StreamingDataLoader(DataLoader[Any]):
         self._start = Position(dataset._epoch.value)
         self._changes_seen = dataset._epoch.changes
         self._pass: _Pass | None = None
+        self._stats: dict[str, float] = {**dict.fromkeys(COUNTERS, 0), "wait_seconds": 0.0}
         self._workers: tuple[DataLoader[Any], Steps] | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -87,15 +94,22 @@ class StreamingDataLoader(DataLoader[Any]):
         self._start, self._pass = states.load(feed.identity, feed.plan.rows, state), None
         self._changes_seen = self.dataset._epoch.changes
 
+    def stats(self) -> dict[str, float]:
+        """Totals over this loader's life, from all its workers.
+
+        They are `bytes_fetched` from the dataset's store, `requests` to it, `cache_hits`,
+        `retries`, and `wait_seconds`, the time that the consumer has waited for batches.
+        """
+        return dict(self._stats)
+
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
         return self.dataset._share(Position()).deal.steps
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._follow_dataset()
-        if self._pass and self._is_through(
-            self._pass
-        ):  # All was taken, but without asking for more.
+        # A loop over exactly len() batches never asks for more, so the pass could not end itself.
+        if self._pass and self._pass.is_through:
             self._start = Position(self._pass.share.epoch + 1)
         self._pass = _Pass(self.dataset._share(self._start))
         self.dataset._warn_of_costs(self._pass.share)
@@ -110,18 +124,19 @@ class StreamingDataLoader(DataLoader[Any]):
         if epoch.changes == self._changes_seen:
             return
         self._changes_seen = epoch.changes
-        if epoch.value != self._start.epoch or (self._pass and self._is_through(self._pass)):
+        if epoch.value != self._start.epoch or (self._pass and self._pass.is_through):
             self._start, self._pass = Position(epoch.value), None
-
-    @staticmethod
-    def _is_through(current: _Pass) -> bool:
-        return 0 < current.done == current.share.deal.steps
 
     def _counted(self, current: _Pass, batches: Generator[Any, None, None]) -> Iterator[Any]:
         with closing(batches):
-            for batch in batches:
+            asked = time.perf_counter()
+            for batch, counts in batches:
+                self._stats["wait_seconds"] += time.perf_counter() - asked
+                for name, amount in counts.items() if counts else ():
+                    self._stats[name] += amount
                 current.done += 1
                 yield batch
+                asked = time.perf_counter()
         if self._pass is current:
             self._start, self._pass = Position(current.share.epoch + 1), None
 

@@ -14,11 +14,15 @@ from torch.utils.data import Dataset, Sampler, get_worker_info
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
 from shardfmt.read.stream import stream_batches
+from shardfmt.storage.activity import Activity
 from shardfmt.stream.collate import TokenBatch, collate, to_tensors
 from shardfmt.stream.dataset import StreamingDataset
 
 Step = tuple[int, Share | None]
 """A step's number and, with each worker's first step of a pass, the rank's share."""
+
+Built = tuple[Any, dict[str, int] | None]
+"""A batch, and what reading has cost since the one before."""
 
 
 class Steps(Sampler[Step]):
@@ -59,20 +63,21 @@ class Batcher(Dataset[Any]):
         self.dataset, self._collate_fn = dataset, collate_fn
         self._stream: Iterator[tuple[int, Any]] = iter(())
 
-    def batches(self, share: Share) -> Generator[Any, None, None]:
-        dataset, collate_fn = self.dataset, self._collate_fn
+    def batches(self, share: Share) -> Generator[Built, None, None]:
+        dataset, collate_fn, activity = self.dataset, self._collate_fn, Activity()
         as_stored = dataset._transform is None
         ragged = dataset._feed.reader.ragged_columns() if as_stored else frozenset()
         in_worker = get_worker_info() is not None
         finish = TokenBatch if in_worker else to_tensors
-        with closing(stream_batches(dataset._feed, share, narrow=in_worker)) as batches:
+        with closing(stream_batches(dataset._feed, share, activity, in_worker)) as batches:
             for batch in batches:
                 if collate_fn:
-                    yield collate_fn(dataset._rows(batch))
+                    built = collate_fn(dataset._rows(batch))
                 elif as_stored and isinstance(batch, dict):
-                    yield finish(batch)
+                    built = finish(batch)
                 else:
-                    yield collate(dataset._rows(batch), ragged)
+                    built = collate(dataset._rows(batch), ragged)
+                yield built, activity.take_counts()
 
     def __getitem__(self, order: Step) -> Any:
         """torch hands steps to its workers in turn, so each goes on with a stream of its own."""

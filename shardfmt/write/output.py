@@ -11,7 +11,7 @@ from shardfmt.format import manifest as manifests
 from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
 from shardfmt.format.shard import EncodedShard
 from shardfmt.format.types import ID, unify
-from shardfmt.format.versions import newest_number
+from shardfmt.format.versions import newest_number, read_manifest
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
 from shardfmt.write.index import IndexWriter
@@ -51,12 +51,16 @@ class Output:
             shards=self._shards,
         )
         name, data = manifest_file(self._number), manifests.encode_manifest(manifest)
-        if not self.store.create(name, data) and self.store.read(name) != data:
+        # A name that is taken may hold this very manifest, if the reply to an attempt was lost.
+        if not self.store.create(name, data) and not self._holds(data):
             raise StorageError(
                 f"Another writer published a different dataset in {self.store.location} first, "
                 "and that one stands.\nGive each writer a folder of its own."
             )
         self._remove_replaced(manifest)
+
+    def _holds(self, data: bytes) -> bool:
+        return manifests.encode_manifest(read_manifest(self.store, self._number)) == data
 
     def _schema(self, kind: pa.StructType) -> pa.Schema:
         # The stored types show where integers are too large to be read as floats.

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.errors import RecordError
+from shardfmt import options
+from shardfmt.errors import RecordError, UsageError
 from shardfmt.format import arrays, shard
 from shardfmt.format.casts import conform, narrowest
 from shardfmt.format.shard import EncodedShard, ShardEncoder
@@ -15,9 +17,28 @@ from shardfmt.format.types import unify
 from shardfmt.storage.store import Draft, Store
 
 SHARD_SIZE = "128MiB"
+_LARGEST_SHARD = 2**31  # With one more sample, it still fits in one S3 request.
 
 # Samples are narrowed and cut into blocks in chunks of this size, however they arrived.
 _CHUNK_SIZE = 4 * 2**20
+
+
+def shard_size_of(value: int | str) -> int:
+    """From a user's argument."""
+    if (size := options.byte_size("shard_size", value)) > _LARGEST_SHARD:
+        raise UsageError(f"shard_size is {value!r}, but may be at most 2GiB.")
+    return size
+
+
+def unfinished(uploads: list[Future[object]]) -> list[Future[object]]:
+    """The uploads that are still running. One that has failed raises its error."""
+    running = []
+    for upload in uploads:
+        if upload.done():
+            upload.result()
+        else:
+            running.append(upload)
+    return running
 
 
 class ShardWriter:
@@ -31,6 +52,9 @@ class ShardWriter:
     ) -> None:
         self.kind = pa.struct([])
         """The type of the samples as they were given."""
+        self.uploads: list[Future[object]] = []
+        """Shards that are still on their way. A commit must wait for them."""
+        self._drafts: list[Draft] = []
         self._stored_kind = pa.struct([])
         self._store, self._shard_size, self._on_shard = store, shard_size, on_shard
         self._chunk: list[pa.StructArray] = []
@@ -59,8 +83,8 @@ class ShardWriter:
         self._end_shard()
 
     def abort(self) -> None:
-        if self._open:
-            self._open[1].discard()
+        for draft in self._drafts:
+            draft.discard()
 
     def _write_chunk(self) -> None:
         kind = functools.reduce(unify, map(narrowest, self._chunk), self._stored_kind)
@@ -73,6 +97,7 @@ class ShardWriter:
         for start, stop in pairwise(_even_cuts(arrays.value_sizes(samples), block_size)):
             if self._open is None:
                 draft = self._store.draft()
+                self._drafts.append(draft)
                 self._open = ShardEncoder(kind, draft.write), draft
             self._open[0].add_block(samples[start:stop])
             if self._open[0].raw_size >= self._shard_size:
@@ -82,7 +107,8 @@ class ShardWriter:
         if self._open:
             encoder, draft = self._open
             encoded = encoder.finish()
-            draft.publish(encoded.entry.file)
+            if upload := draft.publish(encoded.entry.file):
+                self.uploads = [*unfinished(self.uploads), upload]
             self._open = None
             self._on_shard(encoded)
 

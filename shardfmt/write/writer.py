@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfmt import options
 from shardfmt.errors import InputError, RecordError, UsageError
 from shardfmt.format.from_python import from_records
 from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
@@ -15,7 +14,7 @@ from shardfmt.storage import Location, open_store
 from shardfmt.write import columns
 from shardfmt.write.output import Output
 from shardfmt.write.samples import id_field_names, with_ids
-from shardfmt.write.shards import SHARD_SIZE, ShardWriter
+from shardfmt.write.shards import SHARD_SIZE, ShardWriter, shard_size_of
 from shardfmt.write.snapshot import snapshot
 
 _BUFFER_SIZE = 2**20
@@ -25,7 +24,7 @@ class Writer:
     """Writes records to a new dataset, which appears when the `with` block ends without an error.
 
     Args:
-        out: The folder. It must be empty or absent, unless `overwrite` is set.
+        out: The folder or URL. It must be empty or absent, unless `overwrite` is set.
         id_fields: Take each record's id from these fields rather than from all of them.
         shard_size: The size of a shard before compression.
         overwrite: Replace the dataset in `out`, once the new one is whole.
@@ -40,7 +39,7 @@ class Writer:
         overwrite: bool = False,
     ) -> None:
         self._id_fields = id_field_names(id_fields)
-        size = options.byte_size("shard_size", shard_size)
+        size = shard_size_of(shard_size)
         self._output = Output(open_store(out), overwrite=overwrite)
         self._shards = ShardWriter(self._output.store, size, self._output.add)
         self._buffer: list[dict[str, Any]] = []
@@ -86,6 +85,8 @@ class Writer:
         with self._all_or_nothing():
             self._flush()
             self._shards.finish()
+            for upload in self._shards.uploads:
+                upload.result()
             self._output.commit(self._shards.kind, {"id_fields": self._id_fields})
         self._state = "closed"
 

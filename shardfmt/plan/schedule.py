@@ -1,0 +1,40 @@
+"""The order in which a worker needs windows and runs, so that they can be fetched ahead."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardfmt.plan.cluster import Cluster, Share
+from shardfmt.plan.planner import Epoch, Plan
+from shardfmt.plan.state import Position
+
+_SCAN_ROWS = 2**16
+# Nobody knows whether another epoch will follow, so only this share of one is fetched on spec.
+_SPECULATION = 0.05
+
+
+def slots_by_first_use(epoch: Epoch, share: Share) -> Iterator[int]:
+    seen = set()
+    for steps in share.steps(_SCAN_ROWS):
+        slots = epoch.slots(share.lanes.positions(share.deal.turns(share.rank, steps)[0]))
+        for slot in dict.fromkeys(slots[np.diff(slots, prepend=-1) != 0].tolist()):
+            if slot not in seen:
+                seen.add(slot)
+                yield slot
+
+
+def runs_by_first_use(epoch: Epoch, share: Share) -> Iterator[int]:
+    for slot in slots_by_first_use(epoch, share):
+        yield from epoch.runs(slot).tolist()
+
+
+def start_of_next_epoch(plan: Plan, share: Share) -> Iterator[int]:
+    """The runs that a rank will need first in the epoch after `share`'s."""
+    deal, sizes = share.deal, plan.metadata.sizes
+    cluster = Cluster(deal.batch_size, deal.tail, share.lanes.count)
+    following = cluster.share(plan, Position(share.epoch + 1), share.rank, deal.ranks)
+    budget = sizes.sum() / deal.ranks * _SPECULATION
+    for run in runs_by_first_use(plan.epoch(following.epoch), following):
+        if (budget := budget - sizes[run]) < 0:
+            return
+        yield run

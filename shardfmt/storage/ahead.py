@@ -1,0 +1,41 @@
+"""Keeping several requests in flight, ahead of whoever needs their results."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+from shardfmt.storage.activity import Activity
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_IN_FLIGHT = 8
+_AHEAD = 24
+
+
+def map_ahead(
+    function: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    is_remote: bool,
+    activity: Activity | None = None,
+) -> Generator[_Result, None, None]:
+    """Like `map`, and for a remote store on threads. Closing it cancels `activity`."""
+    activity, left = activity or Activity(), iter(items)
+    if not is_remote:
+        yield from (activity.run(function, item) for item in left)
+        return
+    threads = ThreadPoolExecutor(_IN_FLIGHT, "shardfmt-fetch")
+    coming: deque[Future[_Result]] = deque()
+    try:
+        while True:
+            for item in islice(left, _AHEAD - len(coming)):
+                coming.append(threads.submit(activity.run, function, item))
+            if not coming:
+                return
+            yield coming.popleft().result()
+    finally:
+        if coming:
+            activity.cancel()
+        threads.shutdown(wait=False, cancel_futures=True)
