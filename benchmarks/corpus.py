@@ -1,5 +1,6 @@
-"""Tokenising a JSONL file once, for all contenders."""
+"""Tokenising JSONL files once, for all contenders."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +27,9 @@ class Corpus:
     pad_id: int
 
 
-def prepare(source: Path, folder: Path, tokenizer: str) -> Corpus:
+def prepare(sources: Sequence[Path], folder: Path, tokenizer: str) -> Corpus:
     dataset, parquet = folder / "shardfmt", folder / "corpus.parquet"
-    table = shardfmt.convert(source, dataset, tokenizer=tokenizer).to_arrow()
+    table = shardfmt.convert(sources, dataset, tokenizer=tokenizer).to_arrow()
     used = pc.unique(pc.list_flatten(table[TOKENS])).to_numpy()
     pad_id = int(np.setdiff1d(np.arange(len(used) + 1), used)[0])
     dtype = "uint16" if max(used.max(), pad_id) < 2**16 else "uint32"
@@ -36,4 +37,9 @@ def prepare(source: Path, folder: Path, tokenizer: str) -> Corpus:
     table = table.set_column(table.schema.get_field_index(TOKENS), TOKENS, narrow)
     pq.write_table(table, parquet)
     tally = tally_samples(token_arrays(table))
-    return Corpus(source.name, dataset, parquet, len(table), tally, dtype, pad_id)
+    name = ", ".join(source.name for source in sources)
+    return Corpus(name, dataset, parquet, len(table), tally, dtype, pad_id)
+
+
+def stored_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

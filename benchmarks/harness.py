@@ -46,7 +46,7 @@ class Worker:
     log: Path
 
     def ask(self, request: str, **arguments: Any) -> Any:
-        """Call a method of `benchmarks.worker.Requests` in the process, and wait for its result."""
+        """Call a method of the process's `Requests`, and wait for its result."""
         assert self.process.stdin and self.process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps([request, arguments], default=str), file=self.process.stdin)
@@ -57,21 +57,27 @@ class Worker:
 
 
 @contextmanager
-def start(contender: Contender, peers_python: Path, scratch: Path) -> Iterator[Worker]:
+def start(
+    contender: Contender,
+    peers_python: Path,
+    scratch: Path,
+    program: str = "benchmarks.worker",
+    environment: Mapping[str, str] = os.environ,
+) -> Iterator[Worker]:
     """The contender's process, which keeps its caches and its log in `scratch`."""
     python = sys.executable if contender.is_ours else peers_python
     caches = dict.fromkeys(["HF_HOME", "LITDATA_CACHE_DIR", "TMPDIR"], str(scratch))
     log = scratch / f"{contender.module}.log"
     with log.open("w") as errors:
         process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", contender.module],
+            [python, "-m", program, contender.module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
             bufsize=1,
             cwd=_ROOT,
-            env=os.environ | _OFFLINE | caches,
+            env={**environment, **_OFFLINE, **caches},
         )
     try:
         yield Worker(contender, process, log)
@@ -98,7 +104,7 @@ def race(tasks: Mapping[Worker, Task], expected: Tally, repeats: int) -> list[Me
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # One write, as threads call it.
 
 
 def _warm_up(worker: Worker, task: Task, expected: Tally) -> Measured:

@@ -14,7 +14,6 @@ also proves that the contender delivers the whole corpus.
 Size is that of all files, against MDS with zstd and the same columns.
 """
 
-import argparse
 import json
 import sys
 from contextlib import ExitStack
@@ -22,25 +21,22 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import harness, peers_venv, report
+from benchmarks import arguments, harness, report
 from benchmarks.columns import TOKENS
 from benchmarks.contenders import CONTENDERS, MDS
-from benchmarks.corpus import Corpus, prepare
+from benchmarks.corpus import Corpus, prepare, stored_bytes
 from benchmarks.task import Task
 from shardfmt import ShardfmtError
 
 
 def main() -> None:
-    options = _options()
-    work = options.work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-    # Not resolved: a venv's Python is a link to one that lacks its packages.
-    python = (options.peers_python or peers_venv.ensure(work / "peers")).absolute()
+    options = arguments.parse(arguments.parser("benchmarks.packed", __doc__, repeats=5))
+    work, python = options.work, options.peers_python
     results = []
     for source in options.files:
         with TemporaryDirectory(dir=work) as scratch:
             harness.note(f"Tokenising {source}")
-            corpus = prepare(source, Path(scratch), options.tokenizer)
+            corpus = prepare([source], Path(scratch), options.tokenizer)
             results.append(_measure(corpus, python, Path(scratch), options.repeats))
     print(report.markdown(results, options.tokenizer))
     if options.json:
@@ -66,34 +62,8 @@ def _measure(corpus: Corpus, python: Path, scratch: Path, repeats: int) -> repor
                 )
             tasks[worker] = Task(str(out), corpus.dtype, corpus.pad_id)
         measured = harness.race(tasks, corpus.tally, repeats)
-    sizes = _size(corpus.dataset), _size(zipped)
+    sizes = stored_bytes(corpus.dataset), stored_bytes(zipped)
     return report.Result(corpus.name, corpus.samples, corpus.tally.tokens, *sizes, measured)
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.packed",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE.jsonl", help='lines with a "text" field')
-    add("--work", type=Path, required=True, metavar="DIR", help="for scratch data and the venv")
-    add("--peers-python", type=Path, metavar="PATH", help="a Python with peers.txt installed")
-    add("--tokenizer", default="openai-community/gpt2", metavar="NAME", help="default: %(default)s")
-    add("--repeats", type=int, default=5, metavar="N", help="default: %(default)s")
-    add("--json", type=Path, metavar="OUT", help="also write every timing to this file")
-    options = parser.parse_args()
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
-    for path in [*options.files, options.peers_python]:
-        if path and not path.is_file():
-            parser.error(f"{path} is not a file")
-    return options
 
 
 if __name__ == "__main__":

@@ -70,14 +70,14 @@ def _speeds(result: Result) -> str:
     rows = [
         [
             each.contender.label + (" (reference)" if each.contender.role == "reference" else ""),
-            _millions(result.speed(each)),
-            " to ".join(_millions(result.tokens / pick(each.cpu)) for pick in (max, min)),
+            millions(result.speed(each)),
+            " to ".join(millions(result.tokens / pick(each.cpu)) for pick in (max, min)),
             f"{result.speed(ours) / result.speed(each):.2f}x",
             f"{result.fill(each):.2%}" if each.rows else "",
         ]
         for each in result.measured
     ]
-    return _table(["Contender", "Median tokens / CPU s", "Range", "shardfmt is", "Fill"], rows)
+    return table(["Contender", "Median tokens / CPU s", "Range", "shardfmt is", "Fill"], rows)
 
 
 def _targets(result: Result) -> str:
@@ -90,31 +90,31 @@ def _targets(result: Result) -> str:
             "Speed over the fastest peer",
             f"{ratio:.2f}x ({fastest.contender.label})",
             f"at least {least:g}x",
-            _verdict(ratio >= least),
+            verdict(ratio >= least),
         ],
         [
             "Fill",
             f"{result.fill(ours):.2%} (greedy: at best {max(map(result.fill, peers)):.2%})",
             f"at least {_FILL_TARGET:.1%}",
-            _verdict(result.fill(ours) >= _FILL_TARGET),
+            verdict(result.fill(ours) >= _FILL_TARGET),
         ],
         [
             "Size over MDS with zstd",
             f"{extra:+.1f} bytes a sample ({result.our_bytes:,} against {result.mds_bytes:,})",
             f"at most +{_EXTRA_BYTES_PER_SAMPLE}",
-            _verdict(extra <= _EXTRA_BYTES_PER_SAMPLE),
+            verdict(extra <= _EXTRA_BYTES_PER_SAMPLE),
         ],
     ]
-    return _table(["Measure", "shardfmt", "Target", "Outcome"], rows)
+    return table(["Measure", "shardfmt", "Target", "Outcome"], rows)
 
 
-def _verdict(is_met: bool) -> str:
+def verdict(is_met: bool) -> str:
     return "met" if is_met else "**missed**"
 
 
-def _millions(value: float) -> str:
+def millions(value: float) -> str:
     return f"{value / 1e6:,.1f}M"
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

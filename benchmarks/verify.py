@@ -27,6 +27,9 @@ class Tally:
         self.tokens += len(piece)
         self.checksum = (self.checksum + int.from_bytes(digest, "little")) % 2**64
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.tokens + other.tokens, (self.checksum + other.checksum) % 2**64)
+
 
 def tally_samples(samples: Iterable[NDArray[Any]]) -> Tally:
     """What an epoch of these samples must add up to."""

@@ -47,15 +47,15 @@ class Requests:
         return {"cpu": cpu / epochs, "wall": wall / epochs}
 
 
-def main() -> None:
+def serve(kind: type[Requests]) -> None:
     # Libraries print, so the replies keep the pipe to themselves.
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)
-        requests = Requests(sys.argv[1])
+        requests = kind(sys.argv[1])
         for line in sys.stdin:
             name, arguments = json.loads(line)
             print(json.dumps(getattr(requests, name)(**arguments)), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    serve(Requests)

@@ -2,6 +2,7 @@
 
 Every module has `batches(task)`, which builds the library's objects anew and returns an epoch.
 A peer's also has `write(table, out, compress)`, and `samples(task)` for its unpacked samples.
+Those that are read from S3 have `write_all(tables, out, compress)` too.
 """
 
 from dataclasses import dataclass
@@ -25,10 +26,11 @@ class Contender:
 
 OURS = Contender("ours", "shardfmt", "shardfmt", "ours")
 MDS = Contender("mds", "MDS", "mosaicml-streaming")
+LITDATA = Contender("lit", "LitData", "litdata")
 CONTENDERS = (
     OURS,
     MDS,
-    Contender("lit", "LitData", "litdata"),
+    LITDATA,
     Contender("hf_parquet", "HF datasets, streaming Parquet", "datasets"),
     Contender("hf_arrow", "HF datasets, memory-mapped Arrow", "datasets"),
     Contender("hf_custom", "HF Arrow with a custom, coarse shuffle", "datasets", "reference"),

@@ -4,7 +4,8 @@ Tokens are stored as `bytes`, which is smaller and faster than `ndarray`. MDS ch
 it downloads or unpacks a shard, so there are none to check on unpacked local shards.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -20,18 +21,29 @@ _SAMPLES_PER_BATCH = 1024
 
 
 def write(table: pa.Table, out: str, compress: bool) -> None:
-    others = table.drop_columns(TOKENS)
+    write_all([table], out, compress)
+
+
+def write_all(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
+    rest = iter(tables)
+    first = next(rest)
+    others = first.drop_columns(TOKENS)
     columns = {name: _encoding(others[name]) for name in others.column_names} | {TOKENS: "bytes"}
-    values = others.to_pydict()
     with MDSWriter(out=out, columns=columns, compression="zstd" if compress else None) as writer:
-        for index, tokens in enumerate(token_arrays(table)):
-            sample = {name: column[index] for name, column in values.items()}
-            writer.write(sample | {TOKENS: tokens.tobytes()})
+        for table in chain([first], rest):
+            values = table.drop_columns(TOKENS).to_pydict()
+            for index, tokens in enumerate(token_arrays(table)):
+                sample = {name: column[index] for name, column in values.items()}
+                writer.write(sample | {TOKENS: tokens.tobytes()})
 
 
 def samples(task: Task) -> Iterator[Tokens]:
     dataset = StreamingDataset(
-        local=task.location, shuffle=True, shuffle_seed=task.seed, batch_size=_SAMPLES_PER_BATCH
+        remote=task.location if task.cache else None,
+        local=task.cache or task.location,
+        shuffle=True,
+        shuffle_seed=task.seed,
+        batch_size=_SAMPLES_PER_BATCH,
     )
     dtype = np.dtype(task.dtype)
     return (np.frombuffer(sample[TOKENS], dtype) for sample in dataset)

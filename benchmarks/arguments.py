@@ -1,0 +1,42 @@
+"""The command line that all benchmarks share."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import peers_venv
+
+
+def parser(module: str, description: str | None, repeats: int) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        f"python -m {module}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = result.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE.jsonl", help='lines with a "text" field')
+    add("--work", type=Path, required=True, metavar="DIR", help="for datasets and the venv")
+    add("--peers-python", type=Path, metavar="PATH", help="a Python with peers.txt installed")
+    add("--tokenizer", default="openai-community/gpt2", metavar="NAME", help="default: %(default)s")
+    add("--repeats", type=count, default=repeats, metavar="N", help="default: %(default)s")
+    add("--json", type=Path, metavar="OUT", help="also write every timing to this file")
+    return result
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The options, with the work folder made, and the peers installed unless they were given."""
+    options = parser.parse_args()
+    for path in [*options.files, options.peers_python]:
+        if path and not path.is_file():
+            parser.error(f"{path} is not a file")
+    options.work = options.work.resolve()
+    options.work.mkdir(parents=True, exist_ok=True)
+    # Not resolved: a venv's Python is a link to one that lacks its packages.
+    python = options.peers_python or peers_venv.ensure(options.work / "peers")
+    options.peers_python = python.absolute()
+    return options
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)

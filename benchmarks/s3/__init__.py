@@ -1,0 +1,1 @@
+"""The benchmark of streaming from S3. `__main__` gives the method."""
