@@ -1,14 +1,16 @@
 """Recognising the sources that a user's argument names."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from shardfmt.converters import arrow
+from shardfmt.converters.folders import COLUMNAR
 from shardfmt.converters.jsonl import JsonLines
-from shardfmt.converters.listing import COLUMNAR, list_files
+from shardfmt.converters.listing import list_files
 from shardfmt.converters.parquet import parquet_file
 from shardfmt.converters.source import File, Source
 from shardfmt.errors import UsageError
@@ -29,7 +31,8 @@ def find_sources(source: Any, out: Store) -> list[Source]:
         raise UsageError("The list of sources is empty.")
     raise UsageError(
         "A source must be a path, a glob, an Arrow table or a list of these, not a "
-        f"{type(source).__name__}. To write Python records, use shardfmt.Writer."
+        f"{type(source).__name__}. Turn a data frame into a table with pyarrow.table(). "
+        "To write Python records, use shardfmt.Writer."
     )
 
 
@@ -44,4 +47,6 @@ def _recognise(store: Store) -> Source:
         return arrow.ipc_stream(file)
     if file.shown.lower().endswith(COLUMNAR) and not head.lstrip().startswith(b"{"):
         raise arrow.unreadable(file, ValueError("it does not start as Parquet or Arrow does."))
+    if not file.size:
+        warnings.warn(f"{file.shown} is empty.", stacklevel=2)
     return JsonLines(file, head)

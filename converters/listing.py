@@ -6,20 +6,15 @@ A name that exists is taken literally, even if it looks like a pattern.
 import glob
 import os
 import re
-import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardfmt import options
+from shardfmt.converters.folders import data_files
 from shardfmt.errors import DeniedError, InputError, NotFoundError
 from shardfmt.storage import open_store
 from shardfmt.storage.local import LocalStore
 from shardfmt.storage.store import Store
 
-COLUMNAR = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
-
-_DATA = (".jsonl", ".ndjson", *COLUMNAR)
-_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -47,7 +42,7 @@ def _local(given: str, out: Store) -> list[Store]:
             names = [
                 n for n in store.files() if not Path(match, n).resolve().is_relative_to(output)
             ]
-            files += _data_files(store, names)
+            files += data_files(store, names)
     return files
 
 
@@ -62,7 +57,7 @@ def _remote(given: str, store: Store, out: Store) -> list[Store]:
         except DeniedError:
             raise error from None
     if names:
-        return _data_files(store, names)
+        return data_files(store, names)
     if not (wildcard := _WILDCARD.search(given)):
         return []
     cut = given.rindex("/", 0, wildcard.start())
@@ -80,27 +75,3 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
         rests = [(parts, pattern[1:]), (parts[1:], pattern), (parts[1:], pattern[1:])]
         return any(_matches(*rest) for rest in rests)
     return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _data_files(folder: Store, names: list[str]) -> list[Store]:
-    """The data among a folder's files. Names that start with a dot or _ are tools' own files."""
-    visible = sorted(n for n in names if not any(p.startswith((".", "_")) for p in n.split("/")))
-    # Beside other data, .json files are metadata; alone, they are JSON Lines under another name.
-    chosen = _ending_in(visible, _DATA) or _ending_in(visible, (".json",))
-    if not chosen:
-        raise InputError(
-            f"{folder.location} holds no files that end in {', '.join(_DATA)} or .json. "
-            "Name the files themselves, or pass a glob."
-        )
-    if skipped := sorted(set(visible).difference(chosen)):
-        warnings.warn(
-            f"Skipped in {folder.location}, by their endings: {options.quoted(skipped, 5)}. "
-            "Name a file to convert it.",
-            stacklevel=2,
-        )
-    return [folder.child(name) for name in chosen]
-
-
-def _ending_in(names: list[str], endings: tuple[str, ...]) -> list[str]:
-    compressed = tuple(ending + more for ending in endings for more in _COMPRESSED)
-    return [name for name in names if name.lower().endswith(endings + compressed)]

@@ -145,6 +145,8 @@ def _hugging_face(tokenizer: Any) -> tuple[str, str, Any, Any]:
 
 
 def _load(name: str) -> Any:
+    if name.startswith(("/", ".", "~")) and not os.path.exists(os.path.expanduser(name)):
+        raise UsageError(f"Cannot load the tokeniser {name}: there is no such file or folder.")
     try:
         import tokenizers
 

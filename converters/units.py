@@ -10,9 +10,9 @@ from shardfmt.converters.source import Chunk, Piece, Source
 from shardfmt.converters.tokenize import Tokenizing
 from shardfmt.errors import InputError, RecordError
 from shardfmt.format.shard import EncodedShard
-from shardfmt.storage.store import Store
 from shardfmt.write.samples import with_ids
 from shardfmt.write.shards import ShardWriter
+from shardfmt.write.target import Target
 
 # A unit ends its last shard, so small units make small shards, and large ones leave cores idle.
 _SMALLEST_UNIT, _LARGEST_UNIT, _UNITS = 8 * 2**20, 256 * 2**20, 128
@@ -53,14 +53,14 @@ def cut_units(sources: list[Source]) -> Iterator[Unit]:
 class Task:
     """Converts any unit. Running it twice writes the same files again."""
 
-    store: Store
+    target: Target
     shard_size: int
     id_fields: tuple[str, ...] | None
     tokenizing: Tokenizing | None
 
     def run(self, unit: Unit, advance: Callable[[float], None]) -> Converted:
         shards: list[EncodedShard] = []
-        writer = ShardWriter(self.store, self.shard_size, shards.append)
+        writer = ShardWriter(self.target, self.shard_size, shards.append)
         try:
             for piece, size in unit:
                 done = 0.0

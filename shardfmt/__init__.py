@@ -11,11 +11,15 @@ from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError
 if TYPE_CHECKING:
     from shardfmt.converters.convert import convert
     from shardfmt.plan.layouts import Pack, Pad
+    from shardfmt.plan.mix import Mix
     from shardfmt.read.dataset import Dataset, open
+    from shardfmt.read.opening import versions
     from shardfmt.storage.cache import Cache
     from shardfmt.stream.dataset import StreamingDataset
     from shardfmt.stream.loader import StreamingDataLoader
     from shardfmt.stream.loss import lm_loss
+    from shardfmt.write.gc import gc
+    from shardfmt.write.merge import merge
     from shardfmt.write.writer import Writer
 
 __version__ = "0.1.0"
@@ -25,6 +29,7 @@ __all__ = [
     "DamageError",
     "Dataset",
     "InputError",
+    "Mix",
     "Pack",
     "Pad",
     "ShardfmtError",
@@ -34,22 +39,29 @@ __all__ = [
     "UsageError",
     "Writer",
     "convert",
+    "gc",
     "lm_loss",
+    "merge",
     "open",
+    "versions",
 ]
 
 # Imported on first use: torch takes seconds to load, and only streaming needs it.
 _MODULES = {
     "Cache": "storage.cache",
     "Dataset": "read.dataset",
+    "Mix": "plan.mix",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",
     "StreamingDataLoader": "stream.loader",
     "StreamingDataset": "stream.dataset",
     "Writer": "write.writer",
     "convert": "converters.convert",
+    "gc": "write.gc",
     "lm_loss": "stream.loss",
+    "merge": "write.merge",
     "open": "read.dataset",
+    "versions": "read.opening",
 }
 
 

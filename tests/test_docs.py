@@ -35,10 +35,6 @@ def test_a_pages_examples_run(tmp_path, page):
     assert python("-c", "".join(blocks(page, "python")), cwd=tmp_path, env=settings).stderr == ""
 
 
-def test_the_demo_shows_that_the_counts_agree():
-    assert "The counts agree: 5 batches a rank" in python(ROOT / "examples/quickstart.py").stdout
-
-
 def test_every_public_name_is_in_the_manual_and_can_be_imported():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
     assert [

@@ -12,7 +12,7 @@ import torch
 from benchmarks.columns import TOKENS
 from benchmarks.packer import Batch
 from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
-from shardfmt.read.reader import open_reader
+from shardfmt.read.opening import open_reader
 
 _POSITIONS = np.arange(BATCH_SIZE * SEQ_LEN)
 

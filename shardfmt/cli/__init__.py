@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from shardfmt import __version__
-from shardfmt.cli import cache, cat, convert, inspect, plan, verify
+from shardfmt.cli import cache, cat, convert, inspect, plan, verify, versions
 from shardfmt.cli.display import say
 from shardfmt.errors import ShardfmtError
 
@@ -22,7 +22,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan):
+for _command in (
+    *(convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan),
+    *(versions.versions, versions.merge, versions.gc),
+):
     app.command(no_args_is_help=True)(_command)
 app.command()(cache.cache)
 

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from shardfmt.cli.arguments import Folder, Split
+from shardfmt.cli.arguments import Folder, Split, Version
 from shardfmt.cli.display import harmless
 
 
 def cat(
     folder: Folder,
     split: Split = None,
+    version: Version = None,
     head: Annotated[
         int | None, Option("--head", "-n", min=0, metavar="N", help="Stop after N samples.")
     ] = None,
@@ -24,7 +25,7 @@ def cat(
     """
     from shardfmt.read.dataset import open as open_dataset
 
-    for sample in islice(open_dataset(folder, split=split), head):
+    for sample in islice(open_dataset(folder, split=split, version=version), head):
         del sample["__index__"]
         if not ids:
             del sample["__id__"]

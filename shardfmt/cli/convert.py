@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardfmt.cli.arguments import Append, NewVersion, Out, Overwrite
 from shardfmt.cli.display import counted, progress_bar, say, size
 
 
@@ -12,9 +13,7 @@ def convert(
             metavar="SOURCE...", help="JSONL, Parquet or Arrow files, folders, globs or URLs."
         ),
     ],
-    out: Annotated[
-        str, Option("--out", "-o", metavar="DIR", help="The new dataset's folder or URL.")
-    ],
+    out: Out,
     tokenizer: Annotated[
         str | None,
         Option(metavar="NAME", help="A Hugging Face name or folder, or the built-in 'bytes'."),
@@ -42,9 +41,9 @@ def convert(
         str | None,
         Option(metavar="SIZE", help="The largest shard, before compression.  [default: 128MiB]"),
     ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the dataset in DIR, once the new one is whole.")
-    ] = False,
+    version: NewVersion = None,
+    append: Append = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Convert files to a dataset, tokenising them if asked."""
     from shardfmt.converters.convert import convert as run
@@ -62,6 +61,8 @@ def convert(
             id_fields=id_field or None,
             workers=workers,
             shard_size=shard_size or SHARD_SIZE,
+            version=version,
+            append=append,
             overwrite=overwrite,
             progress=progress,
         )

@@ -2,22 +2,25 @@ import json
 import sys
 from typing import Any
 
-from shardfmt.cli.arguments import AsJson, Folder, Split
+from shardfmt.cli.arguments import AsJson, Folder, Split, Version
 from shardfmt.cli.display import counted, say, say_table, size
 
 _BAR_WIDTH = 40
 
 
-def inspect(folder: Folder, split: Split = None, as_json: AsJson = False) -> None:
+def inspect(
+    folder: Folder, split: Split = None, version: Version = None, as_json: AsJson = False
+) -> None:
     """Show a dataset's columns, sizes and lengths."""
     from shardfmt.read.facts import facts_of
-    from shardfmt.read.reader import open_reader
+    from shardfmt.read.opening import open_reader
 
-    facts = facts_of(open_reader(folder, split))
+    facts = facts_of(open_reader(folder, split, version=version))
     if as_json:
         print(json.dumps(facts, indent=2))
         return
     rows = [
+        ("Version", facts["version"]),
         ("Samples", f"{facts['samples']:,}"),
         ("Shards", f"{facts['shards']:,}"),
         ("Stored", f"{size(facts['stored_bytes'])} ({size(facts['raw_bytes'])} uncompressed)"),

@@ -1,15 +1,15 @@
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-from typer import Option
+from typer import Argument, Option
 
-from shardfmt.cli.arguments import AsJson, Folder, Split
+from shardfmt.cli.arguments import AsJson, Split, Version
 from shardfmt.cli.display import counted, say, say_table, size
 from shardfmt.errors import UsageError
 
 
 def plan(
-    folder: Folder,
+    folders: Annotated[list[str], Argument(metavar="DIR...", help="A dataset, or several to mix.")],
     world_size: Annotated[int, Option(min=1, metavar="N", help="The number of ranks.")],
     batch_size: Annotated[int, Option(min=1, metavar="N", help="The rows in a rank's batch.")],
     seq_len: Annotated[
@@ -29,7 +29,9 @@ def plan(
         int | None, Option(metavar="N", help="The most samples in a packed row.")
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="The column of tokens.")] = None,
-    shuffle: Annotated[bool, Option(help="Plan a shuffled epoch.")] = True,
+    shuffle: Annotated[
+        bool, Option(help="Unlike StreamingDataset, plan shuffles by default.")
+    ] = True,
     seed: Annotated[int, Option(metavar="N", help="It can change the costs, but no count.")] = 0,
     tail: Annotated[str, Option(metavar="NAME", help="pad, fill or drop.")] = "pad",
     lanes: Annotated[int | None, Option(metavar="N", help="As in StreamingDataset.")] = None,
@@ -37,18 +39,26 @@ def plan(
     window_size: Annotated[
         str | None, Option(metavar="SIZE", help="The data shuffled together.  [default: 32MiB]")
     ] = None,
+    weight: Annotated[
+        list[float] | None, Option(metavar="W", help="In a mix: one for each DIR, in order.")
+    ] = None,
+    by: Annotated[
+        str, Option(metavar="UNIT", help="What the weights mean: samples, tokens or repeats.")
+    ] = "samples",
     split: Split = None,
+    version: Version = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the steps, fill and costs of an epoch on a cluster, without launching it."""
     from shardfmt.plan.cluster import Cluster, without_replicas
     from shardfmt.plan.layouts import Layout, Pack, Pad
+    from shardfmt.plan.mix import Mix
     from shardfmt.plan.planner import Order
     from shardfmt.plan.state import Position
-    from shardfmt.plan.summary import cost_warning, summarise
+    from shardfmt.plan.summary import warning
     from shardfmt.plan.windows import WINDOW_SIZE
     from shardfmt.read.feed import Feed
-    from shardfmt.read.reader import open_reader
+    from shardfmt.read.opening import open_reader
 
     given = {
         "strategy": strategy,
@@ -69,15 +79,20 @@ def plan(
 
     cluster = Cluster.of(batch_size, tail, lanes)
     order = Order.of(shuffle, seed, window_size or WINDOW_SIZE)
-    feed = Feed(open_reader(folder, split, cache=None), layout, order)
-    share = cluster.share(feed.plan, Position(), *without_replicas(0, world_size, replication))
-    summary = summarise(feed.plan, share)
+    mix = None
+    if weight or len(folders) > 1:
+        if len(weight or ()) != len(folders):
+            raise UsageError("To plan a mix, pass one --weight for each dataset, in their order.")
+        mix = Mix(dict(enumerate(weight or ())), by=cast(Any, by))
+    feed = Feed([open_reader(each, split, None, version) for each in folders], mix, layout, order)
+    share = cluster.share(feed.blend, Position(), *without_replicas(0, world_size, replication))
+    summary = feed.summary(share)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
         say_table(_lines(summary, shuffle))
-    if warning := cost_warning(feed.plan, share):
-        say(f"Warning: {warning}", error=True)
+    if message := warning(feed.blend, share):
+        say(f"Warning: {message}", error=True)
 
 
 def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
@@ -105,4 +120,10 @@ def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
         ("Dropped", "; ".join(dropped) or "nothing"),
         ("Read a rank", read),
         ("Memory a rank", f"about {size(summary['memory_per_rank'])}"),
+        *((source["source"], _share(source)) for source in summary.get("sources", ())),
     ]
+
+
+def _share(source: dict[str, Any]) -> str:
+    tokens = "" if source["token_share"] is None else f", {source['token_share']:.1%} of tokens"
+    return f"{source['sample_share']:.1%} of samples{tokens}, {source['repeats']:.3g} repeats"

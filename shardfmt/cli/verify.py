@@ -1,15 +1,15 @@
 import typer
 
-from shardfmt.cli.arguments import Folder, Split
+from shardfmt.cli.arguments import Folder, Split, Version
 from shardfmt.cli.display import counted, progress_bar, say, size
 
 
-def verify(folder: Folder, split: Split = None) -> None:
+def verify(folder: Folder, split: Split = None, version: Version = None) -> None:
     """Check every byte of a dataset, and name each damaged file."""
-    from shardfmt.read.reader import open_reader
+    from shardfmt.read.opening import open_reader
     from shardfmt.read.verify import find_damage
 
-    reader = open_reader(folder, split)
+    reader = open_reader(folder, split, version=version)
     with progress_bar("Verifying") as progress:
         faults = list(find_damage(reader, progress))
     for fault in faults:

@@ -33,14 +33,32 @@ def ranges(starts: Array, lengths: Array) -> Ints:
 
 def to_numpy(array: pa.Array) -> Array:
     """Numbers as a NumPy array, which may share their memory. A null reads as zero."""
-    if pt.is_null(array.type):
-        return np.zeros(len(array), bool)
-    if array.null_count:
-        values = np.zeros(len(array), types.numpy_type(array.type))
-        values[~null_mask(array)] = to_numpy(array.drop_null())
-        return values
-    numbers: Array = array.to_numpy(zero_copy_only=False)
-    return numbers
+    # Not `array.to_numpy`: its first call imports pandas, which takes a third of a second.
+    kind, count, start = array.type, len(array), array.offset
+    dtype = np.dtype(bool) if pt.is_null(kind) else types.numpy_type(kind)
+    if array.null_count == count:
+        return np.zeros(count, dtype)
+    valid, data = array.buffers()
+    if pt.is_boolean(kind):
+        values = _bits(data, start, count)
+    else:
+        values = _view(data, dtype, start, count)
+    return (
+        np.where(_bits(valid, start, count), values, dtype.type(0)) if array.null_count else values
+    )
+
+
+def _view(data: pa.Buffer, dtype: np.dtype[Any], start: int, count: int) -> Array:
+    values = np.frombuffer(data, dtype, count, start * dtype.itemsize)
+    values.flags.writeable = False
+    return values
+
+
+def _bits(data: pa.Buffer, start: int, count: int) -> Flags:
+    bits = np.unpackbits(
+        np.frombuffer(data, np.uint8)[start // 8 :], count=start % 8 + count, bitorder="little"
+    )
+    return bits[start % 8 :].view(bool)
 
 
 def from_numpy(values: Array) -> pa.Array:
@@ -48,7 +66,6 @@ def from_numpy(values: Array) -> pa.Array:
     if values.dtype == bool:
         bits = np.packbits(values, bitorder="little")
         return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(bits)])
-    # `pa.array` would do, but its first call imports pandas, which takes a third of a second.
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
@@ -76,7 +93,7 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
             entries, len(array), buffers, offset=array.offset, children=[array.values]
         )
     elif len(array) and not array.null_count and (pt.is_list(kind) or pt.is_large_list(kind)):
-        offsets = array.offsets.to_numpy()
+        offsets = to_numpy(array.offsets)
         items = array.values.slice(offsets.item(0), offsets.item(-1) - offsets.item(0))
         return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), items
     return to_numpy(pc.list_value_length(array)).astype(np.int64), array.flatten()

@@ -29,6 +29,10 @@ def index_file(name: str) -> str:
     return f"index/{name}.index"
 
 
+def digest_of(file: str) -> str:
+    return file.rpartition("/")[2].partition(".")[0]
+
+
 def manifest_file(number: int) -> str:
     return f"versions/{number:06d}.json"
 
@@ -74,6 +78,8 @@ class Tokenizer(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: Digest
+    names: dict[str, Count] = {}
+    """The number of each named version, up to this one."""
     schema: bytes
     tokenizer: Tokenizer | None = None
     made_with: dict[str, Any] = {}

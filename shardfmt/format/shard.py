@@ -32,6 +32,9 @@ _LEVEL = 3
 # At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
 # decodes faster, and still takes a small part of the time that tokenising does.
 _TOKEN_LEVEL = 7
+_WORTHWHILE = 0.88  # Float vectors shrink by about 8%, at several times the cost of writing them.
+_BLOCKS_BETWEEN_TRIES = 63
+_STORED_BLOCK = 2**17
 
 
 @dataclass
@@ -53,7 +56,7 @@ class ShardEncoder:
         self._write = write
         self._compressors = {n: zstandard.ZstdCompressor(level=n) for n in (_LEVEL, _TOKEN_LEVEL)}
         self._schema = pa.schema(kind)
-        self._size = 0
+        self._size = self._blocks_to_skip = 0
         self._name, self._content = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._blocks: list[dict[str, int]] = []
         self._runs: list[Counter[str]] = []
@@ -113,8 +116,18 @@ class ShardEncoder:
                 token_bytes += len(items) * items.type.byte_width
         return token_bytes
 
-    def _add_frame(self, raw: bytes, level: int = _LEVEL) -> bytes:
+    def _compress(self, raw: bytes, level: int) -> bytes:
+        """A block that hardly shrinks is taken as a sign that the next ones will not either."""
+        if self._blocks_to_skip:
+            self._blocks_to_skip -= 1
+            return _stored_frame(raw)
         frame = self._compressors[level].compress(raw)
+        if len(frame) > _WORTHWHILE * len(raw) > _STORED_BLOCK:
+            self._blocks_to_skip = _BLOCKS_BETWEEN_TRIES
+        return frame
+
+    def _add_frame(self, raw: bytes, level: int | None = None) -> bytes:
+        frame = self._compress(raw, level) if level else self._compressors[_LEVEL].compress(raw)
         self._content.update(raw)
         self._run["raw_size"] += len(raw)
         self.raw_size += len(raw)
@@ -148,6 +161,16 @@ def decode_blocks(raw: pa.Buffer, schema: pa.Schema) -> list[pa.RecordBatch]:
             blocks.append(pa.ipc.read_record_batch(message, schema))
             blocks[-1].validate()
     return blocks
+
+
+def _stored_frame(raw: bytes) -> bytes:
+    """A zstd frame of raw blocks (RFC 8878): a 128 KiB window, and the content size in 8 bytes."""
+    view = memoryview(raw)
+    parts: list[bytes | memoryview] = [struct.pack("<IBBQ", 0xFD2FB528, 0xC0, 0x38, len(view))]
+    for start in range(0, len(view), _STORED_BLOCK):
+        block, is_last = view[start : start + _STORED_BLOCK], start + _STORED_BLOCK >= len(view)
+        parts += (len(block) << 3 | is_last).to_bytes(3, "little"), block
+    return b"".join(parts)
 
 
 def _has_lengths(kind: pa.DataType) -> bool:

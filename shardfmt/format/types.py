@@ -1,5 +1,6 @@
 """The Arrow types that a dataset holds, and the type that holds the values of two others."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,7 @@ def is_bytes(kind: pa.DataType) -> bool:
     return bool(pt.is_binary(kind) or pt.is_large_binary(kind) or pt.is_fixed_size_binary(kind))
 
 
+@functools.cache
 def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
     """The NumPy type of an Arrow number type."""
     if pt.is_boolean(kind):

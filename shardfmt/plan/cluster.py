@@ -9,9 +9,9 @@ import numpy as np
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Ints
+from shardfmt.plan.blend import Blend
 from shardfmt.plan.deal import Deal, Tail
 from shardfmt.plan.lanes import Lanes
-from shardfmt.plan.planner import Plan
 from shardfmt.plan.state import MAX_LANES, Position
 
 
@@ -63,10 +63,10 @@ class Cluster:
             raise UsageError(f"lanes is {lanes:,}, but may be at most {MAX_LANES:,}.")
         return cls(options.whole("batch_size", batch_size), cast(Tail, tail), lanes)
 
-    def share(self, plan: Plan, position: Position, rank: int, ranks: int) -> Share:
+    def share(self, blend: Blend, position: Position, rank: int, ranks: int) -> Share:
         """A rank's share of what is left of an epoch."""
-        count = self.lanes or (ranks if plan.order.shuffle else 1)
-        lanes = Lanes(plan.rows, count, position.progress)
+        count = self.lanes or (ranks if blend.order.shuffle else 1)
+        lanes = Lanes(blend.rows, count, position.progress)
         deal = Deal(lanes.taken, lanes.turns, ranks, self.batch_size, self.tail)
         return Share(position.epoch, lanes, deal, rank)
 

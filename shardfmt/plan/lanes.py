@@ -27,7 +27,7 @@ class Lanes:
             self._stages.append(_Stage(rows, lanes, taken))
             rows -= taken
         self.turns = rows
-        self._starts = _starts(rows, count)
+        self._starts = lane_starts(rows, count)
 
     def progress(self, taken: int) -> Progress:
         """The progress once the turns up to `taken` are done."""
@@ -55,8 +55,8 @@ class _Stage:
     """A list of rows before and after the first rows of each lane were taken out."""
 
     def __init__(self, rows: int, lanes: int, taken: int) -> None:
-        self._starts = _starts(rows, lanes)
-        used = np.diff(_starts(taken, lanes))
+        self._starts = lane_starts(rows, lanes)
+        used = np.diff(lane_starts(taken, lanes))
         self._resumes = self._starts[:-1] + used
         self._left_starts = offsets_of(np.diff(self._starts) - used)
 
@@ -70,7 +70,7 @@ class _Stage:
         return np.where(offsets >= 0, self._left_starts[lanes] + offsets, -1)
 
 
-def _starts(rows: int, lanes: int) -> Ints:
+def lane_starts(rows: int, lanes: int) -> Ints:
     """Where equal lanes start. The first ones hold the odd rows, so that no turn is missing."""
     size, odd = divmod(rows, lanes)
     numbers = np.arange(lanes + 1)

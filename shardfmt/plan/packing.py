@@ -27,13 +27,13 @@ class BestFit:
         return ranges(offsets_of(sizes)[rows] + held, each), sizes
 
 
-def best_fit(lengths: Array, width: int, most: int | None) -> BestFit:
+def best_fit(histogram: Ints, width: int, most: int | None) -> BestFit:
     """Best-fit decreasing, in time that grows with the distinct lengths and not with the pieces.
 
-    Rows that have taken the same lengths so far stay together as a range, and move as one.
+    `histogram` counts the pieces of each length. Rows that have taken the same lengths
+    so far stay together as a range, and move as one.
     """
     most = most or width
-    histogram = np.bincount(lengths)
     distinct = np.flatnonzero(histogram)[::-1]
     counts = histogram[distinct]
     shortest = int(distinct[-1]) if len(distinct) else 0

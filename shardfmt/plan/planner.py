@@ -1,4 +1,4 @@
-"""The list of all rows of an epoch, window by window."""
+"""The list of all rows of one pass over a dataset, window by window."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,8 +61,8 @@ class Losses:
 
 
 @dataclass(frozen=True)
-class Epoch:
-    """The windows in an epoch's order. The one in `slot` holds the rows from `starts[slot]`."""
+class Pass:
+    """The windows in a pass's order. The one in `slot` holds the rows from `starts[slot]`."""
 
     windows: Windows
     order: Ints
@@ -71,9 +71,6 @@ class Epoch:
 
     def runs(self, slot: int) -> Ints:
         return self.windows.runs(self.order[slot])
-
-    def slots(self, positions: Ints) -> Ints:
-        return np.searchsorted(self.starts, positions, side="right") - 1
 
 
 class Plan:
@@ -108,8 +105,10 @@ class Plan:
         else:
             self._rows = metadata.samples
         self.rows = int(self._rows.sum())
+        self.kept_samples = int(metadata.samples.sum()) - self.losses.dropped_samples
+        self.kept_tokens = int(metadata.tokens.sum()) - self.losses.dropped_tokens
 
-    def epoch(self, epoch: int) -> Epoch:
+    def one_pass(self, epoch: int) -> Pass:
         seed = self.order.seed
         if self._packed is None:
             grouped = self._group("windows", seed, epoch)
@@ -117,14 +116,14 @@ class Plan:
         else:
             grouped, counts = self._packed, self._rows
         if not self.order.shuffle:
-            return Epoch(grouped, np.arange(len(grouped)), offsets_of(counts), None)
+            return Pass(grouped, np.arange(len(grouped)), offsets_of(counts), None)
         order = random_for("order", seed, epoch).permutation(len(grouped))
-        return Epoch(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
+        return Pass(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
 
-    def arrange(self, epoch: Epoch, slot: int, lengths: Ints) -> Arrangement:
+    def arrange(self, within: Pass, slot: int, lengths: Ints) -> Arrangement:
         """The rows of a window, given its samples' lengths in stored order."""
-        random = None if epoch.labels is None else random_for(*epoch.labels, slot)
-        return rows.arrange(self.layout, lengths, random, self._fits.get(int(epoch.order[slot])))
+        random = None if within.labels is None else random_for(*within.labels, slot)
+        return rows.arrange(self.layout, lengths, random, self._fits.get(int(within.order[slot])))
 
     def _group(self, *labels: int | str) -> Windows:
         size, layout = self.order.window_size, self.layout

@@ -45,7 +45,7 @@ def arrange(
             order = _group_by_length(order, pieces.length[order], layout._group_size)
         return Arrangement(pieces, order, np.arange(len(order)), np.ones(len(order), np.int64))
     if layout.strategy == "best-fit":
-        order, count = _best_fit(layout, pieces, random, fit)
+        order, count = _best_fit(layout, pieces, random, fit or _fit(layout, lengths))
     elif layout.strategy == "in-order":
         order = pieces.kept
         count = packing.in_order(pieces.length[order], layout.seq_len, layout.max_samples)
@@ -60,13 +60,13 @@ def arrange(
     return Arrangement(pieces, order, first[rows], count[rows])
 
 
-def count_packed(layout: Pack, lengths: Ints) -> tuple[int, BestFit | None]:
+def count_packed(layout: Pack, lengths: Array) -> tuple[int, BestFit | None]:
     """The number of rows that `arrange` makes, and the best fit if that took one."""
-    pieces = cut(layout, lengths)
-    arguments = pieces.length[pieces.kept], layout.seq_len, layout.max_samples
     if layout.strategy == "best-fit":
-        fit = packing.best_fit(*arguments)
+        fit = _fit(layout, lengths)
         return fit.rows, fit
+    pieces = cut(layout, lengths.astype(np.int64))
+    arguments = pieces.length[pieces.kept], layout.seq_len, layout.max_samples
     if layout.strategy == "in-order":
         return len(packing.in_order(*arguments)), None
     return len(packing.concat(*arguments)) - 1, None
@@ -107,15 +107,25 @@ def limit_of(layout: Layout) -> int | None:
     return None if layout is None else layout._limit
 
 
+def _fit(layout: Pack, lengths: Array) -> BestFit:
+    """Only the overlong samples are cut, as the others count as they are."""
+    fits = lengths <= layout.seq_len
+    pieces = cut(layout, lengths[~fits].astype(np.int64))
+    histogram = np.bincount(
+        np.concatenate([lengths[fits], pieces.length[pieces.kept]], dtype=np.int64)
+    )
+    histogram[:1] = 0
+    return packing.best_fit(histogram, layout.seq_len, layout.max_samples)
+
+
 def _best_fit(
-    layout: Pack, pieces: Pieces, random: Random | None, fit: BestFit | None
+    layout: Pack, pieces: Pieces, random: Random | None, fit: BestFit
 ) -> tuple[Ints, Ints]:
     # The packing depends on the lengths alone; the shuffle decides among pieces of equal length.
     kept = pieces.kept if random is None else random.permutation(pieces.kept)
-    lengths = pieces.length[kept]
-    slots, count = (fit or packing.best_fit(lengths, layout.seq_len, layout.max_samples)).slots()
+    slots, count = fit.slots()
     order = np.empty_like(kept)
-    order[slots] = kept[_stable_order(layout.seq_len - lengths)]
+    order[slots] = kept[_stable_order(layout.seq_len - pieces.length[kept])]
     return order, count
 
 

@@ -10,9 +10,15 @@ from typing import Any, TypeVar, overload
 import numpy as np
 import pyarrow as pa
 
+from shardfmt import options
 from shardfmt.format import arrays
 from shardfmt.format.types import ID
-from shardfmt.read.reader import Reader, open_reader
+from shardfmt.format.versions import version_label
+from shardfmt.plan.cluster import without_replicas
+from shardfmt.plan.lanes import lane_starts
+from shardfmt.read.column import read_column
+from shardfmt.read.opening import open_reader
+from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples
 from shardfmt.storage import Location
 from shardfmt.storage.ahead import map_ahead
@@ -22,12 +28,22 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
-def open(path: Location, *, split: str | None = None, cache: CacheOption = None) -> "Dataset":
+def open(
+    path: Location,
+    *,
+    split: str | None = None,
+    version: str | int | None = None,
+    timeout: float = 0,
+    cache: CacheOption = None,
+) -> "Dataset":
     """Open the dataset in the folder or at the URL `path`, or in its subfolder `split`.
 
-    `cache` keeps downloads: a `Cache`, a folder, None for the default one, or False for none.
+    Args:
+        version: By default the newest. The result stays on the version that it opened.
+        timeout: Wait this many seconds for the dataset or version to appear.
+        cache: Keeps downloads: a `Cache`, a folder, None for the default one, or False for none.
     """
-    return Dataset(open_reader(path, split, cache))
+    return Dataset(open_reader(path, split, cache, version, timeout))
 
 
 class Dataset:
@@ -51,6 +67,11 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the content, which does not depend on where or how well it is compressed."""
         return self._reader.manifest.fingerprint
+
+    @property
+    def version(self) -> str:
+        """What to pass as `version` to open this one again."""
+        return version_label(self._reader.number, self._reader.manifest)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -103,6 +124,17 @@ class Dataset:
                 held[ID] = pa.array(hex_ids(block[ID]))
             batches.append(pa.RecordBatch.from_struct_array(arrays.join_struct(held, len(block))))
         return pa.Table.from_batches(batches, schema)
+
+    def column(self, name: str, *, rank: int = 0, world_size: int = 1) -> arrays.Array:
+        """One rank's contiguous slice of a column, `__id__` or `__index__`, as one NumPy array.
+
+        Vectors of one length give a matrix. Text and other values give an array of objects.
+        """
+        rank, ranks = without_replicas(
+            options.whole("rank", rank, 0), options.whole("world_size", world_size), 1
+        )
+        start, stop = lane_starts(len(self), ranks)[rank : rank + 2].tolist()
+        return read_column(self._reader, name, range(start, stop))
 
     def __repr__(self) -> str:
         location, names = self._reader.store.location, self.schema.names

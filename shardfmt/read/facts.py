@@ -7,6 +7,7 @@ import numpy as np
 
 from shardfmt.format import types
 from shardfmt.format.manifest import FORMAT
+from shardfmt.format.versions import version_label
 from shardfmt.read.reader import Reader
 
 # Bins end at powers of two, as rows do, so that users can read off how many samples would fit.
@@ -17,6 +18,7 @@ def facts_of(reader: Reader) -> dict[str, Any]:
     manifest = reader.manifest
     return {
         "format": FORMAT,
+        "version": version_label(reader.number, manifest),
         "fingerprint": manifest.fingerprint,
         "samples": len(reader),
         "shards": len(manifest.shards),

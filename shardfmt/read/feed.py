@@ -1,59 +1,79 @@
-"""A dataset with a layout and an order: all that streaming needs, short of ranks and torch."""
+"""A dataset or a mix with a layout and an order: all that streaming needs but ranks and torch."""
 
 from collections.abc import Iterable
-
-import numpy as np
+from typing import Any
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Array
-from shardfmt.plan import layouts
-from shardfmt.plan.layouts import Layout, Pack, Pad
-from shardfmt.plan.planner import Metadata, Order, Plan
+from shardfmt.format.combine import common_tokenizer
+from shardfmt.plan import layouts, summary
+from shardfmt.plan.blend import Blend
+from shardfmt.plan.cluster import Share
+from shardfmt.plan.layouts import Layout
+from shardfmt.plan.mix import Mix
+from shardfmt.plan.planner import Order
 from shardfmt.plan.state import Identity
-from shardfmt.read.assembly import Assembler
-from shardfmt.read.packed import PackAssembler
-from shardfmt.read.padded import PadAssembler
-from shardfmt.read.plain import PlainAssembler
 from shardfmt.read.reader import Reader
-from shardfmt.read.token_columns import token_columns
+from shardfmt.read.source import Source
 
 
 class Feed:
     def __init__(
-        self, reader: Reader, layout: Layout, order: Order, columns: Iterable[str] | None = None
+        self,
+        readers: list[Reader],
+        mix: Mix | None,
+        layout: Layout,
+        order: Order,
+        columns: Iterable[str] | None = None,
     ) -> None:
-        self.reader = reader
-        self.assembler: Assembler
-        self._tokens: str | None = None
-        columns = options.names("columns", columns)
-        if layout is None:
-            self.assembler = PlainAssembler(reader, reader.chosen_columns(columns))
-        elif isinstance(layout, Pack | Pad):
-            chosen = token_columns(reader, layout, columns)
-            self._tokens = chosen.tokens
-            if isinstance(layout, Pack):
-                self.assembler = PackAssembler(reader, layout, chosen)
-            else:
-                self.assembler = PadAssembler(reader, layout, chosen)
-        else:
-            raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
-        self.plan = Plan(self._metadata(), layout, order, self._lengths)
-        self.identity = Identity(
-            reader.manifest.fingerprint, layouts.describe(layout, self._tokens), **vars(order)
+        self.is_mix = mix is not None
+        self.names = [reader.store.location for reader in readers]
+        common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
+        chosen = options.names("columns", columns)
+        self.sources = [Source(r, layout, order, _own_columns(r, chosen, readers)) for r in readers]
+        self._check_keys(layout)
+        plans = [source.plan for source in self.sources]
+        self.blend = Blend(plans, mix._quotas(plans, self.names) if mix else [plans[0].rows])
+        data = [reader.manifest.fingerprint for reader in readers]
+        if mix:
+            data = [
+                f"{rows} rows of {each}" for rows, each in zip(self.blend.quotas, data, strict=True)
+            ]
+        described = dict.fromkeys(layouts.describe(layout, each.tokens) for each in self.sources)
+        self.identity = Identity(", ".join(data), ", ".join(described), **vars(order))
+
+    def summary(self, share: Share) -> dict[str, Any]:
+        facts = summary.summarise(self.blend, share)
+        return (
+            facts | {"sources": summary.of_sources(self.blend, self.names)}
+            if self.is_mix
+            else facts
         )
 
-    def _metadata(self) -> Metadata:
-        reader, runs = self.reader, self.reader.runs
-        facts = None if self._tokens is None else reader.manifest.lists.get(self._tokens)
-        return Metadata(
-            fingerprint=reader.manifest.fingerprint,
-            sizes=runs.size,
-            raw_sizes=runs.raw_size,
-            samples=np.diff(runs.first_sample),
-            tokens=reader.run_tokens(self._tokens or ""),
-            longest=facts.longest if facts else 0,
-        )
+    def ragged_columns(self) -> frozenset[str]:
+        """The columns of number lists that are not equally long in all samples."""
+        readers = [source.reader for source in self.sources]
+        longest = {(n, facts.longest) for r in readers for n, facts in r.manifest.lists.items()}
+        uneven = {name for name, length in longest if dict(longest)[name] != length}
+        return frozenset(uneven).union(*(reader.ragged_columns() for reader in readers))
 
-    def _lengths(self) -> Array:
-        return np.concatenate([np.zeros(0, np.uint8), *self.reader.lengths(self._tokens or "")])
+    def _check_keys(self, layout: Layout) -> None:
+        """A plain sample reads None for a column that it lacks, but a tensor cannot."""
+        first = self.sources[0]
+        for name, source in zip(self.names, self.sources, strict=True):
+            if layout is not None and set(source.keys) != set(first.keys):
+                raise UsageError(
+                    f"Batches of {self.names[0]} would hold {options.quoted(first.keys)}, but "
+                    f"those of {name} {options.quoted(source.keys)}.\n"
+                    "Make them agree with columns=, or with the layout's keys=."
+                )
+
+
+def _own_columns(
+    reader: Reader, chosen: tuple[str, ...] | None, readers: list[Reader]
+) -> tuple[str, ...] | None:
+    """Without the columns that only other datasets have. One that none has stays, to be refused."""
+    if chosen is None:
+        return None
+    elsewhere = {name for other in readers for name in other.schema.names}
+    return tuple(name for name in chosen if name in reader.schema.names or name not in elsewhere)

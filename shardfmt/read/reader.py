@@ -4,7 +4,6 @@ import functools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,14 @@ import pyarrow as pa
 import zstandard
 
 from shardfmt import options
-from shardfmt.errors import DeniedError, StorageError, UsageError
+from shardfmt.errors import UsageError
 from shardfmt.format import shard as shards
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.checksums import checksum, digest
 from shardfmt.format.manifest import Lengths, Manifest, decode_schema, index_file, manifest_file
 from shardfmt.format.tables import Table, concat_tables, decode_table
-from shardfmt.format.versions import newest_number, read_manifest
-from shardfmt.storage import Location, open_store
-from shardfmt.storage.activity import Activity
 from shardfmt.storage.ahead import map_ahead
-from shardfmt.storage.cache import Cache, CacheOption, chosen_cache
+from shardfmt.storage.cache import Cache
 from shardfmt.storage.store import Check, Store
 
 
@@ -73,7 +69,7 @@ class Reader:
 
     @functools.cached_property
     def runs(self) -> Spans:
-        table, counts = self._run_table, np.array([s.runs for s in self.manifest.shards], np.int64)
+        table, counts = self.run_table, np.array([s.runs for s in self.manifest.shards], np.int64)
         with self._decoding(manifest_file(self.number)):
             if counts.sum() != len(table["size"]):
                 raise ValueError("its shards and its run table differ")
@@ -85,7 +81,7 @@ class Reader:
         return runs
 
     def run_tokens(self, column: str) -> Ints:
-        tokens = self._run_table.get(shards.TOKENS + column, np.zeros(len(self.runs), np.int64))
+        tokens = self.run_table.get(shards.TOKENS + column, np.zeros(len(self.runs), np.int64))
         return tokens.astype(np.int64)
 
     def blocks(self, shard: int) -> Spans:
@@ -104,20 +100,23 @@ class Reader:
 
     def lengths(self, column: str) -> Iterator[Array]:
         """The length of every sample's list in `column`, in parts."""
-
-        def read(part: Lengths) -> Array:
-            if (name := part.columns.get(column)) is None:
-                return np.zeros(part.samples, np.uint8)
-            table = self.index(name)
-            with self._decoding(index_file(name)):
-                if len(table["length"]) != part.samples:
-                    raise ValueError("it does not have a length for each sample")
-            return table["length"]
-
+        read = functools.partial(self.lengths_in, column=column)
         return map_ahead(read, self.manifest.lengths, self.store.is_remote)
 
+    def lengths_in(self, part: Lengths, column: str) -> Array:
+        if (name := part.columns.get(column)) is None:
+            return np.zeros(part.samples, np.uint8)
+        table = self.index(name)
+        with self._decoding(index_file(name)):
+            if len(table["length"]) != part.samples:
+                raise ValueError("it does not have a length for each sample")
+        return table["length"]
+
+    def index_bytes(self, name: str) -> bytes:
+        return self._checked(index_file(name), lambda data: digest(data) == name)
+
     def index(self, name: str) -> Table:
-        data = self._checked(index_file(name), lambda data: digest(data) == name)
+        data = self.index_bytes(name)
         with self._decoding(index_file(name)):
             return decode_table(data)
 
@@ -130,12 +129,9 @@ class Reader:
             int(spans.size[number]),
         )
 
-    def fetch_runs(
-        self, runs: Iterable[int], activity: Activity | None = None
-    ) -> Generator[bytes, None, None]:
+    def fetch_runs(self, runs: Iterable[int]) -> Generator[bytes, None, None]:
         """Like `fetch` for each run, with requests in flight ahead of the caller."""
-        fetch = functools.partial(self.fetch, self.runs)
-        return map_ahead(fetch, runs, self.store.is_remote, activity)
+        return map_ahead(functools.partial(self.fetch, self.runs), runs, self.store.is_remote)
 
     def decode(self, spans: Spans, number: int, data: bytes) -> list[pa.RecordBatch]:
         """The blocks in the bytes that `fetch` gave, in their shard's own schema."""
@@ -151,7 +147,7 @@ class Reader:
         return self.decode(spans, number, self.fetch(spans, number))
 
     @functools.cached_property
-    def _run_table(self) -> Table:
+    def run_table(self) -> Table:
         empty = dict.fromkeys(["size", "raw_size", "samples", "checksum"], np.zeros(0, np.uint8))
         tables = [empty, *map_ahead(self.index, self.manifest.runs, self.store.is_remote)]
         with self._decoding(manifest_file(self.number)):
@@ -171,33 +167,6 @@ class Reader:
             yield
         except (pa.ArrowException, zstandard.ZstdError, LookupError, OSError, ValueError) as error:
             raise self.store.damage(name, f"does not follow the format ({error})") from None
-
-
-def open_reader(path: Location, split: str | None = None, cache: CacheOption = False) -> Reader:
-    root, chosen = open_store(path), chosen_cache(cache)
-    store = root if split is None else root.child(split)
-    while number := newest_number(store):
-        if manifest := read_manifest(store, number):
-            return Reader(store, number, manifest, chosen)
-        if newest_number(store) == number:  # Otherwise it was replaced just now.
-            raise store.damage(manifest_file(number + 1), "is missing")
-    raise StorageError(
-        f"{store.location} holds no dataset: {store.locate(manifest_file(1))} is missing.\n"
-        + _advice(root)
-    )
-
-
-def _advice(root: Store) -> str:
-    try:
-        names = list(islice(root.files(), 10_000))
-    except DeniedError:
-        names = []
-    ending = "/" + manifest_file(1)
-    if splits := sorted(name.removesuffix(ending) for name in names if name.endswith(ending)):
-        return f"Pass --split (split=) with one of {options.quoted(splits)}."
-    if any(name.startswith("shards/") for name in names):
-        return "Its conversion has not finished, or the file was lost. Run the conversion again."
-    return "Check the path, or make a dataset there with `shardfmt convert`."
 
 
 def _spans(table: Table, shard: Ints, offset: Ints, first_sample: int) -> Spans:

@@ -1,7 +1,6 @@
 """One process's batches of one epoch, with the next window decoded ahead on a thread."""
 
-import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from shardfmt.format import arrays
-from shardfmt.format.arrays import Ints
+from shardfmt.format.arrays import Flags, Ints
 from shardfmt.format.manifest import manifest_file
 from shardfmt.plan import schedule
 from shardfmt.plan.cluster import Share
-from shardfmt.read.assembly import Rows, Window
+from shardfmt.read.assembly import Rows, Window, spans
 from shardfmt.read.feed import Feed
+from shardfmt.read.interleave import interleave
+from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import Activity
+from shardfmt.storage.ahead import map_ahead
 
 # Batches are built in groups: large enough to hide Python's costs, small enough for the CPU cache.
 _GROUP_BYTES = 2**20
@@ -26,6 +28,7 @@ _GROUP_BYTES = 2**20
 
 @dataclass(frozen=True)
 class _Held:
+    source: int
     rows: Rows
     positions: Ints
     """The place of each of `rows` in the epoch's list."""
@@ -40,17 +43,35 @@ def stream_batches(
     `activity` counts the reads, and is cancelled at the end.
     """
     windows = _Windows(feed, share, activity)
-    row_size = max(1, int(feed.plan.metadata.raw_sizes.sum()) // max(1, feed.plan.rows))
+    blend = feed.blend
+    raw_size = blend.total([int(plan.metadata.raw_sizes.sum()) for plan in blend.plans])
     try:
-        for steps in share.steps(min(2048, _GROUP_BYTES // row_size)):
+        for steps in share.steps(min(2048, _GROUP_BYTES * blend.rows // max(1, raw_size))):
             turns, filler = share.deal.turns(share.rank, steps)
-            rows = windows.take(share.lanes.positions(turns))
+            rows, sources = windows.take(share.lanes.positions(turns))
             windows.release(int(steps[-1]))
-            yield from feed.assembler.batches(
-                rows, share.deal.sizes(steps).tolist(), filler, narrow
-            )
+            sizes = share.deal.sizes(steps).tolist()
+            if feed.is_mix:
+                yield from _mixed(feed, rows, sources, sizes, filler)
+            else:
+                yield from feed.sources[0].assembler.batches(rows[0], sizes, filler, narrow)
     finally:
         windows.close()
+
+
+def _mixed(
+    feed: Feed, rows: dict[int, Rows], sources: Ints, sizes: list[int], filler: Flags
+) -> Iterator[Any]:
+    """Each dataset builds its share of each batch."""
+    steps, shares = np.arange(len(sizes)).repeat(sizes), {}
+    for source, held in rows.items():
+        counts = np.unique(steps[sources == source], return_counts=True)[1].tolist()
+        shares[source] = feed.sources[source].assembler.batches(
+            held, counts, filler[sources == source], True
+        )
+    for span in spans(sizes):
+        present = {source: next(shares[source]) for source in sorted(set(sources[span].tolist()))}
+        yield interleave(feed, present, sources[span], filler[span])
 
 
 class _Windows:
@@ -58,24 +79,39 @@ class _Windows:
 
     def __init__(self, feed: Feed, share: Share, activity: Activity) -> None:
         self._feed, self._share = feed, share
-        self._epoch = feed.plan.epoch(share.epoch)
+        self._epoch = feed.blend.epoch(share.epoch)
         self._open: dict[int, _Held] = {}
         self._coming: deque[tuple[int, Future[_Held]]] = deque()
         self._slots = schedule.slots_by_first_use(self._epoch, share)
+        readers = [source.reader for source in feed.sources]
+
+        def fetch(run: schedule.Run) -> bytes:
+            return readers[run[0]].fetch(readers[run[0]].runs, run[1])
+
         runs = schedule.runs_by_first_use(self._epoch, share)
-        if feed.reader.cache:  # These are never taken from `_fetched`; they wait in the cache.
-            runs = chain(runs, schedule.start_of_next_epoch(feed.plan, share))
-        self._activity, self._fetched = activity, feed.reader.fetch_runs(runs, activity)
+        if any(reader.cache for reader in readers):
+            # These are never taken from `_fetched`; they wait in the cache.
+            coming = schedule.start_of_next_epoch(feed.blend, share)
+            runs = chain(runs, (run for run in coming if readers[run[0]].cache))
+        is_remote = any(reader.store.is_remote for reader in readers)
+        self._activity, self._fetched = activity, map_ahead(fetch, runs, is_remote, activity)
         self._thread = ThreadPoolExecutor(1, "shardfmt-decode")
 
-    def take(self, positions: Ints) -> Rows:
-        slots = self._epoch.slots(positions)
-        if (slots == slots[0]).all():
-            return self._take(int(slots[0]), positions)
-        first, *others = (
-            self._take(int(slot), positions[slots == slot]) for slot in np.unique(slots)
-        )
-        return first.followed_by(others).take(np.argsort(np.argsort(slots, kind="stable")))
+    def take(self, positions: Ints) -> tuple[dict[int, Rows], Ints]:
+        """Each dataset's rows at `positions`, in order, and the dataset at each position."""
+        slots, sources = self._epoch.slots(positions), np.zeros(len(positions), np.int64)
+        parts: dict[int, list[Rows]] = defaultdict(list)
+        for slot in [slots[0]] if (slots == slots[0]).all() else np.unique(slots):
+            held, here = self._held(int(slot)), slots == slot
+            parts[held.source].append(held.rows.take(held.positions.searchsorted(positions[here])))
+            sources[here] = held.source
+        rows = {}
+        for source, (first, *others) in parts.items():
+            if others:
+                order = np.argsort(np.argsort(slots[sources == source], kind="stable"))
+                first = first.followed_by(others).take(order)
+            rows[source] = first
+        return rows, sources
 
     def release(self, step: int) -> None:
         """Let go of the windows that no step after `step` needs, and start on the next one."""
@@ -84,43 +120,43 @@ class _Windows:
 
     def close(self) -> None:
         self._activity.cancel()
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown(wait=False)
         # The generator belongs to the thread, which may still be in it.
         if self._coming:
             self._coming[-1][1].add_done_callback(lambda _: self._fetched.close())
         else:
             self._fetched.close()
 
-    def _take(self, slot: int, positions: Ints) -> Rows:
+    def _held(self, slot: int) -> _Held:
         while slot not in self._open:
             self._look_ahead()
             loaded, future = self._coming[0]
             self._open[loaded] = future.result()
             self._coming.popleft()
-        window = self._open[slot]
-        return window.rows.take(np.searchsorted(window.positions, positions))
+        return self._open[slot]
 
     def _look_ahead(self) -> None:
         for slot in islice(self._slots, 1 - len(self._coming)):
             self._coming.append((slot, self._thread.submit(self._load, slot)))
 
-    def _load(self, slot: int) -> _Held:
-        reader, epoch = self._feed.reader, self._epoch
-        runs, firsts = epoch.runs(slot), reader.runs.first_sample
+    def _load(self, number: int) -> _Held:
+        slot = self._epoch.slot(number)
+        source, runs = self._feed.sources[slot.source], slot.runs
+        reader, firsts = source.reader, source.reader.runs.first_sample
         indices = arrays.ranges(firsts[runs], firsts[runs + 1] - firsts[runs])
-        tokens = int(self._feed.plan.metadata.tokens[runs].sum())
-        arrange = functools.partial(self._feed.plan.arrange, epoch, slot)
-        rows = self._feed.assembler.rows(Window(self._blocks(runs), indices, tokens, arrange))
-        positions = np.arange(epoch.starts[slot], epoch.starts[slot + 1])
-        if len(rows) != len(positions):
+        tokens = int(slot.plan.metadata.tokens[runs].sum())
+        rows = source.assembler.rows(
+            Window(self._blocks(reader, runs), indices, tokens, slot.arrange)
+        )
+        if len(rows) != slot.rows:
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
+        chosen, positions = self._epoch.rows_in(number)
         steps = self._share.steps_of(positions)
-        ours = np.flatnonzero(steps >= 0)
-        if len(ours) * 3 <= len(positions):  # The rest is for other workers and ranks.
-            rows, positions = rows.take(ours).compact(), positions[ours]
-        return _Held(rows, positions, int(steps.max()))
+        rows = rows.take(chosen[steps >= 0])
+        if len(rows) * 3 <= slot.rows:  # The rest is for other workers, ranks and epochs.
+            rows = rows.compact()
+        return _Held(slot.source, rows, positions[steps >= 0], int(steps.max()))
 
-    def _blocks(self, runs: Ints) -> Iterator[pa.RecordBatch]:
-        reader = self._feed.reader
+    def _blocks(self, reader: Reader, runs: Ints) -> Iterator[pa.RecordBatch]:
         for run in runs.tolist():
             yield from reader.decode(reader.runs, run, next(self._fetched))

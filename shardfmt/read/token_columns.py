@@ -1,5 +1,6 @@
 """Which columns a layout reads, and which keys it builds from them."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -56,16 +57,25 @@ def token_columns(
                 if name == "labels" and name in keys and name in manifest.lists
             ]
         if others:
+            name, usable = others[0], [tokens, *paired]
+            fault = (
+                _difference(reader, name, tokens)[0] if name in manifest.lists else "it is no list"
+            )
             raise UsageError(
-                f"{options.quoted(others)} in {reader.store.location} cannot be packed, as it does "
-                f"not have a number for each token of {tokens!r}.\n"
-                f"Leave it out with columns={[tokens, *paired]}, or use Pad."
+                f"{name!r} in {reader.store.location} cannot be packed beside {tokens!r}: "
+                f"{fault}.\nMend the data, or if it is not needed, pass columns={usable}."
             )
     else:
         keys = layout.keys or ("input_ids", "attention_mask", *{"labels"}.intersection(chosen))
         others = [
             name for name in others if name not in BUILT or (name == "labels" and name in keys)
         ]
+    for name in reader.ragged_columns().intersection(chosen).difference(paired):
+        fault, mostly_pairs = _difference(reader, name, tokens)
+        if mostly_pairs:
+            fate = "padded on its own" if name in others else "left out of the batches"
+            message = f"{name!r} mostly has a value for each token, but {fault}. It is {fate}."
+            warnings.warn(message, stacklevel=2)
     for name in (tokens, *paired, *others):
         if name in manifest.lists and manifest.lists[name].null_items:
             raise UsageError(
@@ -93,6 +103,19 @@ def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
         return dtype
     wider = np.result_type(dtype, *(np.min_scalar_type(number) for number in numbers if number))
     return np.dtype(np.int64) if wider.kind == "f" else wider
+
+
+def _difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:
+    """Where two columns first differ in length, and whether they mostly agree around there."""
+    first = 0
+    for part in reader.manifest.lengths:
+        if part.columns.get(name) != part.columns.get(tokens):
+            break
+        first += part.samples
+    ours, theirs = reader.lengths_in(part, name), reader.lengths_in(part, tokens)
+    row = int(np.argmax(ours != theirs))
+    fault = f"sample {first + row} has {ours[row]} values for {theirs[row]} tokens"
+    return fault, first + int(np.count_nonzero(ours == theirs)) >= (first + part.samples) / 2
 
 
 def _token_column(reader: Reader, layout: Pack | Pad) -> str:

@@ -19,7 +19,7 @@ def open_store(location: Location) -> Store:
     if not path:
         raise UsageError(f"Expected a path or a URL, not {location!r}.")
     if re.match(r"(s3|https?|gs):/[^/]", path):
-        raise UsageError("A URL has lost a slash, as it does in a pathlib.Path. Pass it as a str.")
+        raise UsageError("A URL needs two slashes. A pathlib.Path drops one: pass it as a str.")
     match = _SCHEME.match(path)
     scheme = match[1].lower() if match else None
     # Imported here, so that local work does not wait for network libraries to load.

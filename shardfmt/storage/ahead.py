@@ -38,4 +38,4 @@ def map_ahead(
     finally:
         if coming:
             activity.cancel()
-        threads.shutdown(wait=False, cancel_futures=True)
+        threads.shutdown(wait=False)

@@ -20,6 +20,7 @@ from shardfmt.errors import UsageError
 from shardfmt.storage import activity
 from shardfmt.storage.store import Check
 
+_LIMIT, _LIMIT_SETTING = "100GB", "SHARDFMT_CACHE_LIMIT"
 _FOLDER = "shardfmt-ranges-1"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.range")
 _PAGE = 4096
@@ -37,7 +38,7 @@ class Cache:
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str] | None = None, *, limit: int | str = "100GB"
+        self, directory: str | os.PathLike[str] | None = None, *, limit: int | str = _LIMIT
     ) -> None:
         directory = directory or os.environ.get("SHARDFMT_CACHE_DIR")
         self._is_private = not directory
@@ -95,7 +96,8 @@ class Cache:
         used = int(text) if len(text) == 20 and text.isdigit() else self._evict(self.limit)
         disk = shutil.disk_usage(self._folder)
         spare = disk.free - min(disk.total // 20, 5 * 10**9)  # Checkpoints need the disk more.
-        limit = min(self.limit, used + spare)
+        overhead = self._folder.stat().st_size + 3 * _PAGE  # The ledger, and folders that grow.
+        limit = min(self.limit - overhead, used + spare)
         if used and used + size > limit and (size <= limit or used > limit):
             used = self._evict(int(limit * _KEPT_ON_EVICTION) - size)
         fits = used + size <= limit
@@ -150,7 +152,9 @@ CacheOption = Cache | str | os.PathLike[str] | bool | None
 def chosen_cache(option: CacheOption) -> Cache | None:
     """From a user's `cache=`."""
     if option is None or option is True:
-        return Cache(limit=os.environ.get("SHARDFMT_CACHE_LIMIT") or "100GB")
+        return Cache(
+            limit=options.byte_size(_LIMIT_SETTING, os.environ.get(_LIMIT_SETTING) or _LIMIT)
+        )
     if isinstance(option, str | os.PathLike):
         return Cache(option)
     if option is False or isinstance(option, Cache):

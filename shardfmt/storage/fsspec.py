@@ -1,13 +1,17 @@
 """Any store that fsspec knows, such as gs://, az:// and hf://."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
 from shardfmt.errors import DeniedError, NotFoundError, StorageError, UsageError
 from shardfmt.storage.per_process import PerProcess
 from shardfmt.storage.remote import RemoteStore, Reply
 from shardfmt.storage.retry import Transient
+from shardfmt.storage.store import Entry
 
 _Result = TypeVar("_Result")
 
@@ -20,15 +24,15 @@ class FsspecStore(RemoteStore):
         self.location = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)  # Without a password.
         super().__init__(self.location, self._system()._strip_protocol(url))
 
-    def files(self) -> Iterator[str]:
+    def entries(self) -> Iterator[Entry]:
+        def find() -> Any:
+            return self._call("list", "", lambda fs: fs.find(self._path, detail=True))
+
         prefix = self._path + "/"
-        try:
-            found = self._retried(
-                "list", "", lambda: self._call("list", "", lambda fs: fs.find(self._path))
-            )
-        except NotFoundError:
-            return
-        yield from (path.removeprefix(prefix) for path in found if path.startswith(prefix))
+        with suppress(NotFoundError):
+            for path, facts in self._retried("list", "", find).items():
+                if path.startswith(prefix):
+                    yield Entry(path.removeprefix(prefix), facts["size"], _modified(facts))
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         # Unlike `get`, it need not ask for the file's size as well.
@@ -91,3 +95,13 @@ class FsspecStore(RemoteStore):
             raise StorageError(f"{failure}: its store raised {type(error).__name__}.") from None
         except Exception as error:  # Each store has its own errors, whose text may quote secrets.
             raise Transient(f"its store raised {type(error).__name__}") from None
+
+
+def _modified(facts: dict[str, Any]) -> float:
+    """Stores name it differently. A file of unknown age never counts as old."""
+    for value in map(facts.get, ("mtime", "last_modified", "LastModified", "created")):
+        if isinstance(value, datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return value
+    return math.inf

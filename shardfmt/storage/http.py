@@ -1,6 +1,5 @@
 """A folder on a web server, for reading."""
 
-from collections.abc import Iterator
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -30,7 +29,7 @@ class HttpStore(RemoteStore):
             raise UsageError("The URL is malformed. Check its host and port.") from None
         super().__init__(shown(url), self._url.path)
 
-    def files(self) -> Iterator[str]:
+    def entries(self) -> NoReturn:
         raise DeniedError(
             f"{self.location} cannot be listed or written to, as it is a web address."
         )

@@ -3,14 +3,18 @@
 import os
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from shardfmt.errors import NotFoundError, StorageError
-from shardfmt.storage.store import Draft, Store
+from shardfmt.storage.store import Draft, Entry, Store
+from shardfmt.storage.upload import in_background
 
 DRAFT_PATTERN = r"\.shardfmt-[0-9a-f]{16}\.tmp"
+
+_SYNC_IN_BACKGROUND = 2**24
 
 
 class LocalStore(Store):
@@ -38,7 +42,7 @@ class LocalStore(Store):
         with _explained("read", self.locate(name)):
             return (self._root / name).stat().st_size
 
-    def files(self) -> Iterator[str]:
+    def entries(self) -> Iterator[Entry]:
         if self._root.is_file():
             raise StorageError(
                 f"{self.location} is a file, but a dataset is a folder, such as the one that "
@@ -53,12 +57,17 @@ class LocalStore(Store):
             path = Path(folder)
             if path != self._root and path.resolve() in map(Path.resolve, path.parents):
                 subfolders.clear()  # A link back to a folder above.
-            else:
-                yield from ((path / name).relative_to(self._root).as_posix() for name in names)
+                continue
+            for file in map(path.joinpath, names):
+                with suppress(FileNotFoundError):
+                    facts = file.lstat()
+                    yield Entry(
+                        file.relative_to(self._root).as_posix(), facts.st_size, facts.st_mtime
+                    )
 
     def put(self, name: str, data: bytes) -> None:
         with self._drafted(data) as draft:
-            draft.publish(name)
+            draft.replace(name)
 
     def create(self, name: str, data: bytes) -> bool:
         with self._drafted(data) as draft:
@@ -70,6 +79,9 @@ class LocalStore(Store):
     def delete(self, name: str) -> None:
         with _explained("delete", self.locate(name)):
             (self._root / name).unlink(missing_ok=True)
+        with suppress(OSError):  # As on S3, a folder goes with its last file.
+            for folder in Path(name).parents[:-1]:
+                (self._root / folder).rmdir()
 
     @contextmanager
     def _drafted(self, data: bytes) -> Iterator["_LocalDraft"]:
@@ -84,6 +96,7 @@ class LocalStore(Store):
 class _LocalDraft(Draft):
     def __init__(self, root: Path, location: str) -> None:
         self._root, self._location = root, location
+        self._is_in_background = False
         self._path = root / f".shardfmt-{secrets.token_hex(8)}.tmp"
         with _explained("write to", location):
             root.mkdir(parents=True, exist_ok=True)
@@ -96,12 +109,30 @@ class _LocalDraft(Draft):
             while view:
                 view = view[self._file.write(view) :]
 
-    def publish(self, name: str) -> None:
+    def publish(self, name: str) -> Future[object] | None:
+        if self._file.tell() < _SYNC_IN_BACKGROUND:
+            self.replace(name)
+            return None
+        self._is_in_background = True
+        return in_background(lambda: self.replace(name), self._remove)
+
+    def replace(self, name: str) -> None:
         with self._publishing(name) as target:
-            self._path.replace(target)
+            for tries_left in reversed(range(10)):
+                try:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    self._path.replace(target)
+                    return
+                except (
+                    FileNotFoundError,
+                    FileExistsError,
+                ):  # Another process removed the empty folder.
+                    if not tries_left:
+                        raise
 
     def publish_if_new(self, name: str) -> bool:
         with self._publishing(name) as target:
+            target.parent.mkdir(exist_ok=True)
             try:
                 try:
                     os.link(self._path, target)
@@ -116,6 +147,10 @@ class _LocalDraft(Draft):
         return True
 
     def discard(self) -> None:
+        if not self._is_in_background:
+            self._remove()
+
+    def _remove(self) -> None:
         with suppress(OSError):
             self._file.close()
             self._path.unlink()
@@ -126,7 +161,6 @@ class _LocalDraft(Draft):
         with _explained("write to", self._location):
             os.fsync(self._file.fileno())
             self._file.close()
-            target.parent.mkdir(exist_ok=True)
             yield target
         _sync_folder(target.parent)
 

@@ -5,7 +5,9 @@ import functools
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,6 +24,7 @@ from shardfmt.storage.http import connection_fault, shown
 from shardfmt.storage.per_process import PerProcess
 from shardfmt.storage.remote import RemoteStore, Reply, range_header, read_reply
 from shardfmt.storage.retry import Transient
+from shardfmt.storage.store import Entry
 
 _Result = TypeVar("_Result")
 
@@ -60,7 +63,24 @@ def _connect() -> _Connection:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return _Connection(session.client("s3", config=config), is_signed)
+    client = session.client("s3", config=config)
+    _load_certificates_once(client)
+    return _Connection(client, is_signed)
+
+
+def _load_certificates_once(client: Any) -> None:
+    """botocore parses its whole bundle again for each connection, which takes 45 ms of CPU."""
+    with suppress(
+        AttributeError, KeyError
+    ):  # It offers no public way in; without, it is only slower.
+        context = client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
+        load, lock = functools.cache(context.load_verify_locations), threading.Lock()
+
+        def load_once(*places: Any, **named: Any) -> None:
+            with lock:
+                load(*places, **named)
+
+        context.load_verify_locations = load_once
 
 
 def _settings() -> tuple[object, ...]:
@@ -82,7 +102,7 @@ class S3Store(RemoteStore):
         super().__init__(url, path)
         self._was_signed = False
 
-    def files(self) -> Iterator[str]:
+    def entries(self) -> Iterator[Entry]:
         prefix = self._path and self._path + "/"
         page: dict[str, Any] = {"IsTruncated": True}
         while page.get("IsTruncated"):
@@ -90,9 +110,10 @@ class S3Store(RemoteStore):
                 {"ContinuationToken": token} if (token := page.get("NextContinuationToken")) else {}
             )
             page = self._retried("list", "", functools.partial(self._list, Prefix=prefix, **more))
-            keys = (entry["Key"] for entry in page.get("Contents", ()))
-            # A key that ends in a slash is a console's way to draw a folder.
-            yield from (key.removeprefix(prefix) for key in keys if not key.endswith("/"))
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):  # That is a console's way to draw a folder.
+                    name = item["Key"].removeprefix(prefix)
+                    yield Entry(name, item["Size"], item["LastModified"].timestamp())
 
     def _list(self, **options: str) -> dict[str, Any]:
         return self._call(
@@ -159,6 +180,8 @@ class S3Store(RemoteStore):
             is_quoting = isinstance(error, aws.CredentialRetrievalError | aws.ParamValidationError)
             cause = type(error).__name__ if is_quoting else str(error).rstrip(".")
             raise self._credential_fault(failure, cause, connection) from None
+        except UsageError:
+            raise
         except ValueError:  # An endpoint that is no URL, or a helper's output that is no JSON.
             cause = "the endpoint or the source of credentials is malformed"
             raise self._credential_fault(failure, cause, connection) from None

@@ -3,14 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from shardfmt.errors import DamageError, NotFoundError
 from shardfmt.storage import activity
+from shardfmt.storage.ahead import map_ahead
 
 _Result = TypeVar("_Result")
 
 Check = Callable[[bytes], bool]
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int
+    modified: float
+    """In seconds since 1970."""
 
 
 class Store(ABC):
@@ -45,8 +53,8 @@ class Store(ABC):
     def size(self, name: str) -> int: ...
 
     @abstractmethod
-    def files(self) -> Iterator[str]:
-        """The names of all files, at any depth and in any order."""
+    def entries(self) -> Iterator[Entry]:
+        """All files, at any depth and in any order."""
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
@@ -63,6 +71,12 @@ class Store(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file if it is there."""
+
+    def files(self) -> Iterator[str]:
+        return (entry.name for entry in self.entries())
+
+    def delete_all(self, names: list[str]) -> None:
+        list(map_ahead(self.delete, names, self.is_remote))
 
     def exists(self, name: str) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""Uploading files on threads while the next ones are written."""
+"""Uploading or syncing files on threads while the next ones are written."""
 
 import tempfile
 import threading
@@ -15,6 +15,24 @@ from shardfmt.storage.store import Draft
 # With the one being written, a process has at most three files on local disk.
 _IN_FLIGHT = 2
 _ROOM = PerProcess(lambda: threading.Semaphore(_IN_FLIGHT))
+
+
+def in_background(publish: Callable[[], object], clean_up: Callable[[], None]) -> Future[object]:
+    """Start `publish` on a thread, once there is room for it."""
+    room = _ROOM.get()
+    room.acquire()
+
+    def run() -> object:
+        try:
+            return publish()
+        finally:
+            clean_up()
+            room.release()
+
+    thread = ThreadPoolExecutor(1, "shardfmt-upload")
+    future = thread.submit(run)
+    thread.shutdown(wait=False)
+    return future
 
 
 class SpooledDraft(Draft):
@@ -37,19 +55,10 @@ class SpooledDraft(Draft):
             raise _no_room(error) from None
 
     def publish(self, name: str) -> Future[object]:
-        room = _ROOM.get()
-        room.acquire()
         self._is_uploading = True
-
-        def finish(_: object) -> None:
-            self._file.close()
-            room.release()
-
-        thread = ThreadPoolExecutor(1, "shardfmt-upload")
-        upload = thread.submit(self._activity.run, self._upload, name, self._file)
-        upload.add_done_callback(finish)
-        thread.shutdown(wait=False)
-        return upload
+        return in_background(
+            lambda: self._activity.run(self._upload, name, self._file), self._file.close
+        )
 
     def discard(self) -> None:
         self._activity.cancel()

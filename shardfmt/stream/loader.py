@@ -91,7 +91,7 @@ class StreamingDataLoader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the epoch that `state` was saved in."""
         feed = self.dataset._feed
-        self._start, self._pass = states.load(feed.identity, feed.plan.rows, state), None
+        self._start, self._pass = states.load(feed.identity, feed.blend.rows, state), None
         self._changes_seen = self.dataset._epoch.changes
 
     def stats(self) -> dict[str, float]:
@@ -112,7 +112,7 @@ class StreamingDataLoader(DataLoader[Any]):
         if self._pass and self._pass.is_through:
             self._start = Position(self._pass.share.epoch + 1)
         self._pass = _Pass(self.dataset._share(self._start))
-        self.dataset._warn_of_costs(self._pass.share)
+        self.dataset._warn(self._pass.share)
         return self._counted(self._pass, self._batches(self._pass.share))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class StreamingDataLoader(DataLoader[Any]):
         if not self.num_workers and not self.pin_memory:
             return batcher.batches(share)
         if self._workers is None or not self.persistent_workers:
-            steps = Steps(self.num_workers)
+            steps = Steps(self.num_workers, self.persistent_workers)
             settings = {name: getattr(self, name) for name in ("num_workers", *_PASSED_ON)}
             loader = DataLoader(batcher, None, sampler=steps, collate_fn=_unchanged, **settings)
             self._workers = loader, steps

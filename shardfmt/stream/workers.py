@@ -28,8 +28,8 @@ Built = tuple[Any, dict[str, int] | None]
 class Steps(Sampler[Step]):
     """The steps of the pass that `start` began."""
 
-    def __init__(self, workers: int) -> None:
-        self._workers = max(1, workers)
+    def __init__(self, workers: int, persist: bool) -> None:
+        self._workers, self._persist = max(1, workers), persist
         self._number = 0
         self._share: Share
 
@@ -47,9 +47,15 @@ class Steps(Sampler[Step]):
     def _guarded(self, number: int, batches: Iterator[Any]) -> Generator[Any, None, None]:
         while number == self._number:
             try:
-                yield next(batches)
+                batch = next(batches)
             except StopIteration:
                 return
+            except Exception:
+                # The error's traceback keeps the workers alive, and later forks would inherit them.
+                if not self._persist:
+                    getattr(batches, "_shutdown_workers", lambda: None)()
+                raise
+            yield batch
         raise UsageError(
             "A new pass has taken over this loader's persistent workers. "
             "For passes side by side, give each its own loader."
@@ -66,7 +72,7 @@ class Batcher(Dataset[Any]):
     def batches(self, share: Share) -> Generator[Built, None, None]:
         dataset, collate_fn, activity = self.dataset, self._collate_fn, Activity()
         as_stored = dataset._transform is None
-        ragged = dataset._feed.reader.ragged_columns() if as_stored else frozenset()
+        ragged = dataset._feed.ragged_columns() if as_stored else frozenset()
         in_worker = get_worker_info() is not None
         finish = TokenBatch if in_worker else to_tensors
         with closing(stream_batches(dataset._feed, share, activity, in_worker)) as batches:

@@ -1,6 +1,7 @@
 """Whole columns, as users pass them to `Writer.write_batch`, as one Arrow array of records."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,9 @@ def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         values = as_numpy(values)
         if holds_numbers(values):
             return _numbers(values)
+        if values.ndim == 1 and values.dtype.kind == "U" and not np.ma.isMaskedArray(values):
+            with suppress(UnicodeError):
+                return pa.array(values.tolist(), pa.string())
     elif not isinstance(values, Sequence) or isinstance(values, str | bytes):
         raise InputError(
             f"{name!r} is of type {type(values).__name__}, but a batch needs a list or an array "

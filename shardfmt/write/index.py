@@ -2,25 +2,28 @@
 
 from collections import Counter
 
+import msgspec
 import pyarrow as pa
 
 from shardfmt.format import types
 from shardfmt.format.checksums import digest
-from shardfmt.format.manifest import Lengths, ListColumn, index_file
+from shardfmt.format.manifest import Lengths, ListColumn, Manifest, index_file
 from shardfmt.format.shard import EncodedShard
 from shardfmt.format.tables import Table, concat_tables, encode_table
-from shardfmt.storage.store import Store
+from shardfmt.read.reader import Reader
+from shardfmt.write.target import Target
 
 # A file is written once it covers this much, which bounds the memory of a conversion.
 _SAMPLES_A_FILE = 2**21
 _RUNS_A_FILE = 2**20
+_MOST_RUN_FILES = 16
 
 
 class IndexWriter:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, target: Target) -> None:
         self.runs: list[str] = []
         self.lengths: list[Lengths] = []
-        self._store = store
+        self._target = target
         self._runs: list[tuple[int, Table]] = []
         self._lengths: list[tuple[int, Table]] = []
         self._run_count = self._sample_count = 0
@@ -54,18 +57,29 @@ class IndexWriter:
         }
 
     def _write_runs(self) -> None:
-        self.runs.append(self._put(concat_tables(self._runs)))
+        self.runs.append(_put(self._target, concat_tables(self._runs)))
         self._runs, self._run_count = [], 0
 
     def _write_lengths(self) -> None:
         # Columns of equal lengths get the same file, which is how readers see that they pair up.
         table = concat_tables(self._lengths)
-        files = {name: self._put({"length": held}) for name, held in table.items() if held.any()}
+        files = {
+            name: _put(self._target, {"length": held}) for name, held in table.items() if held.any()
+        }
         self.lengths.append(Lengths(self._sample_count, files))
         self._lengths, self._sample_count = [], 0
 
-    def _put(self, table: Table) -> str:
-        data = encode_table(table)
-        name = digest(data)
-        self._store.put(index_file(name), data)
-        return name
+
+def with_few_run_files(manifest: Manifest, target: Target) -> Manifest:
+    """Each part and append adds a run table. Readers must not need a request for each."""
+    if len(manifest.runs) <= _MOST_RUN_FILES:
+        return manifest
+    table = Reader(target.store, 0, manifest, None).run_table
+    return msgspec.structs.replace(manifest, runs=[_put(target, table)])
+
+
+def _put(target: Target, table: Table) -> str:
+    data = encode_table(table)
+    name = digest(data)
+    target.put(index_file(name), data)
+    return name

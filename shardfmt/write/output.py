@@ -1,93 +1,207 @@
-"""A folder that is about to hold a dataset: claiming it, and committing to it."""
+"""A folder that is about to get a version: checking it, and committing to it."""
 
-import functools
 import re
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
-from shardfmt.errors import StorageError
+from shardfmt import options
+from shardfmt.errors import StorageError, UsageError
 from shardfmt.format import manifest as manifests
+from shardfmt.format import pending
+from shardfmt.format.combine import combine, logical_schema
 from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
+from shardfmt.format.pending import Job
 from shardfmt.format.shard import EncodedShard
-from shardfmt.format.types import ID, unify
-from shardfmt.format.versions import newest_number, read_manifest
+from shardfmt.format.versions import (
+    newest_manifest,
+    newest_number,
+    read_manifest,
+    version_label,
+    version_name,
+)
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
-from shardfmt.write.index import IndexWriter
+from shardfmt.write import gc, parts
+from shardfmt.write.index import IndexWriter, with_few_run_files
+from shardfmt.write.target import Target
 
-_OUR_FILE = re.compile(f"{manifests.FILE_PATTERN}|{DRAFT_PATTERN}")
+_OUR_FILE = re.compile(f"{manifests.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What the user wants done to the folder."""
+
+    version: str | None
+    append: bool
+    overwrite: bool
+
+    @classmethod
+    def of(cls, version: str | int | None, append: bool, overwrite: bool) -> "Intent":
+        name = None if version is None else version_name(version)
+        if name is not None and name.startswith("@"):
+            raise UsageError(f"A version cannot be named {name!r}: @ marks a version's number.")
+        if append and overwrite and name is None:
+            raise UsageError(
+                "Pass append to add to the dataset or overwrite to replace it, not both."
+            )
+        return cls(name, bool(append), bool(overwrite))
+
+    @property
+    def adds(self) -> bool:
+        """Whether the versions that are there stay."""
+        return self.append or self.version is not None
 
 
 class Output:
     """Collects shards in order. Until `commit`, readers see the folder as it was."""
 
-    def __init__(self, store: Store, *, overwrite: bool) -> None:
-        self.store = store
-        self._leftovers = _claim(store, overwrite)
-        self._number = newest_number(store) + 1
-        self._index = IndexWriter(store)
+    def __init__(self, store: Store, intent: Intent, part: int = 0, job: Job | None = None) -> None:
+        self.store, self._intent, self._part, self._job = store, intent, part, job
+        # A dataset that is to be replaced need not be readable.
+        self._base_number, base = (
+            newest_manifest(store) if intent.adds else (newest_number(store), None)
+        )
+        self._leftovers = [] if base else _check_folder(store, intent, self._base_number)
+        self._check_name(base)
+        writer = f"{job.folder}/{part}" if job else secrets.token_hex(8)
+        is_alone = not (job or intent.adds or self._base_number)
+        self.target = Target(store, None if is_alone else f"{pending.CLAIMS}/{writer}")
+        if job:  # If this part is being run again, its earlier result no longer counts.
+            store.delete(job.record(part))
+        self._index = IndexWriter(self.target)
         self._shards: list[Shard] = []
 
     def add(self, shard: EncodedShard) -> None:
         self._shards.append(shard.entry)
         self._index.add(shard)
 
-    def commit(
+    def finish(
         self, kind: pa.StructType, made_with: dict[str, Any], tokenizer: Tokenizer | None = None
     ) -> None:
-        """Publish the shards, which hold samples that were given as `kind`."""
-        schema = self._schema(kind)
+        """Commit the shards, which hold samples that were given as `kind`."""
+        schema = logical_schema(kind, self._shards)
         lists = self._index.finish(schema)
-        encoded_schema = schema.serialize().to_pybytes()
-        manifest = Manifest(
-            fingerprint=manifests.fingerprint(encoded_schema, self._shards),
-            schema=encoded_schema,
-            tokenizer=tokenizer,
-            made_with={name: value for name, value in made_with.items() if value is not None},
-            lists=lists,
-            runs=self._index.runs,
-            lengths=self._index.lengths,
-            shards=self._shards,
-        )
-        name, data = manifest_file(self._number), manifests.encode_manifest(manifest)
-        # A name that is taken may hold this very manifest, if the reply to an attempt was lost.
-        if not self.store.create(name, data) and not self._holds(data):
-            raise StorageError(
-                f"Another writer published a different dataset in {self.store.location} first, "
-                "and that one stands.\nGive each writer a folder of its own."
+        encoded = schema.serialize().to_pybytes()
+        self.commit(
+            Manifest(
+                fingerprint=manifests.fingerprint(encoded, self._shards),
+                schema=encoded,
+                tokenizer=tokenizer,
+                made_with={name: value for name, value in made_with.items() if value is not None},
+                lists=lists,
+                runs=self._index.runs,
+                lengths=self._index.lengths,
+                shards=self._shards,
             )
-        self._remove_replaced(manifest)
+        )
 
-    def _holds(self, data: bytes) -> bool:
-        return manifests.encode_manifest(read_manifest(self.store, self._number)) == data
+    def commit(self, manifest: Manifest) -> None:
+        """Publish a version, or a part of one; whoever sees all parts closed publishes them."""
+        self.target.check_claims(manifest.files())
+        whole: Manifest | None = manifest
+        if self._job:
+            parts.record_part(self.store, self._job, self._part, manifest)
+            self.target.release()
+            whole = parts.gather_parts(self.store, self._job)
+        if whole is None:
+            return
+        number = self._publish(whole)
+        if self._job:
+            parts.clear_parts(self.store, self._job)
+        self.target.release()
+        if not self._intent.adds and (number > 1 or self._leftovers):
+            self.store.delete_all([n for n in self._leftovers if re.fullmatch(DRAFT_PATTERN, n)])
+            gc.collect(self.store, set(range(1, number)), gc.GRACE_HOURS)
 
-    def _schema(self, kind: pa.StructType) -> pa.Schema:
-        # The stored types show where integers are too large to be read as floats.
-        schemas = dict.fromkeys(shard.schema for shard in self._shards)
-        kinds = (pa.struct(manifests.decode_schema(schema)) for schema in schemas)
-        stored = functools.reduce(unify, kinds, pa.struct([]))
-        return pa.schema(field for field in unify(kind, stored, exact=False) if field.name != ID)
+    def abort(self) -> None:
+        """Let `gc` have what was written. If the store has just failed, that can wait."""
+        if not isinstance(sys.exc_info()[1], StorageError):
+            with suppress(StorageError):
+                self.target.release()
 
-    def _remove_replaced(self, manifest: Manifest) -> None:
-        for number in range(1, self._number):
-            self.store.put(manifest_file(number), manifests.encode_manifest(None))
-        for name in self._leftovers.difference(manifest.files()):
-            self.store.delete(name)
+    @contextmanager
+    def aborting_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+    def _publish(self, ours: Manifest) -> int:
+        intent, number = self._intent, self._base_number
+        base = read_manifest(self.store, number) if number and intent.adds else None
+        while True:
+            number += 1
+            if not self.store.exists(manifest_file(number)):
+                self._check_name(base)
+                data = manifests.encode_manifest(self._following(base, ours, number))
+                if self.store.create(manifest_file(number), data):
+                    return number
+            base = read_manifest(self.store, number)
+            # Another part got there first, or the reply to our own attempt was lost.
+            if base and self._is_ours(base, number, ours):
+                return number
+            if not intent.adds:
+                raise StorageError(
+                    f"Another writer published a different dataset in {self.store.location} "
+                    "first, and that one stands.\nGive each writer a folder or version of its own."
+                )
+
+    def _following(self, base: Manifest | None, ours: Manifest, number: int) -> Manifest:
+        names = dict(base.names) if base else {}
+        if self._intent.version is not None:
+            names[self._intent.version] = number
+        if base and self._intent.append:
+            ours = combine({self.store.location: base, "The data to append": ours})
+        return msgspec.structs.replace(with_few_run_files(ours, self.target), names=names)
+
+    def _is_ours(self, found: Manifest, number: int, ours: Manifest) -> bool:
+        if version_label(number, found) != (self._intent.version or f"@{number}"):
+            return False
+        if self._intent.append:
+            return found.shards[len(found.shards) - len(ours.shards) :] == ours.shards
+        return (found.fingerprint, found.tokenizer) == (ours.fingerprint, ours.tokenizer)
+
+    def _check_name(self, base: Manifest | None) -> None:
+        version = self._intent.version
+        number = base.names.get(version or "") if base else None
+        if number and not self._intent.overwrite and read_manifest(self.store, number):
+            raise StorageError(
+                f"{self.store.location} already has a version {version!r}.\nChoose another "
+                "name, or pass --overwrite (overwrite=True) to give the name to the new one."
+            )
 
 
-def _claim(store: Store, overwrite: bool) -> set[str]:
+def job_of(version: str | None, part: int, count: int, attempt: str | int | None) -> Job | None:
+    """From a user's arguments. A writer that is the only part needs no job."""
+    if options.whole("part", part, 0) >= options.whole("parts", count):
+        raise UsageError(f"There is no part {part} of {count}. Parts start at 0.")
+    attempt = parts.launcher_attempt() if attempt is None else str(attempt)
+    return Job(version, attempt, int(count)) if count > 1 else None
+
+
+def _check_folder(store: Store, intent: Intent, newest: int) -> list[str]:
     """Check that the folder may be written to, and list what earlier writers left in it."""
-    leftovers = set()
+    if newest and not intent.overwrite:
+        raise StorageError(
+            f"{store.location} already holds a dataset.\nChoose another folder, or pass "
+            "--overwrite, --append or --version (overwrite=True, append=True or version=)."
+        )
+    leftovers = []
     for name in store.files():
         if _OUR_FILE.fullmatch(name):
-            leftovers.add(name)
-        elif not overwrite:
-            fault, effect = f"is not empty: it holds {name!r}", "write beside its files"
-            if store.exists(manifest_file(1)):
-                fault, effect = "already holds a dataset", "replace it"
+            leftovers.append(name)
+        elif not intent.overwrite and not (intent.adds and store.exists(manifest_file(1))):
             raise StorageError(
-                f"{store.location} {fault}.\n"
-                f"Choose another folder, or pass --overwrite (overwrite=True) to {effect}."
+                f"{store.location} is not empty: it holds {name!r}.\nChoose another folder, "
+                "or pass --overwrite (overwrite=True) to write beside its files."
             )
     return leftovers

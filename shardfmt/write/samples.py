@@ -1,17 +1,19 @@
 """Turning records into samples by giving each its id."""
 
+import binascii
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfmt import options
 from shardfmt.errors import RecordError, UsageError
 from shardfmt.format import arrays
 from shardfmt.format.ids import content_ids
 from shardfmt.format.to_python import to_python
-from shardfmt.format.types import ID, ID_TYPE, INDEX
+from shardfmt.format.types import ID, ID_TYPE, INDEX, is_text
 
 _HEX_ID = re.compile("[0-9a-fA-F]{32}")
 
@@ -55,6 +57,13 @@ def _ids_from_fields(fields: dict[str, pa.Array], names: tuple[str, ...], count:
 def _parsed(ids: pa.Array) -> pa.Array:
     if ids.type == ID_TYPE:
         return ids
+    if (
+        is_text(ids.type)
+        and pc.all(pc.match_substring_regex(ids, f"^{_HEX_ID.pattern}$"), skip_nulls=False).as_py()
+    ):
+        digits = ids.cast(pa.binary()).cast(pa.binary(32))
+        data = binascii.unhexlify(digits.buffers()[1][digits.offset * 32 :][: len(ids) * 32])
+        return pa.Array.from_buffers(ID_TYPE, len(ids), [None, pa.py_buffer(data)])
     return pa.array([_parse(value, row) for row, value in enumerate(to_python(ids))], ID_TYPE)
 
 

@@ -14,7 +14,8 @@ from shardfmt.format import arrays, shard
 from shardfmt.format.casts import conform, narrowest
 from shardfmt.format.shard import EncodedShard, ShardEncoder
 from shardfmt.format.types import unify
-from shardfmt.storage.store import Draft, Store
+from shardfmt.storage.store import Draft
+from shardfmt.write.target import Target
 
 SHARD_SIZE = "128MiB"
 _LARGEST_SHARD = 2**31  # With one more sample, it still fits in one S3 request.
@@ -48,7 +49,7 @@ class ShardWriter:
     """
 
     def __init__(
-        self, store: Store, shard_size: int, on_shard: Callable[[EncodedShard], None]
+        self, target: Target, shard_size: int, on_shard: Callable[[EncodedShard], None]
     ) -> None:
         self.kind = pa.struct([])
         """The type of the samples as they were given."""
@@ -56,7 +57,7 @@ class ShardWriter:
         """Shards that are still on their way. A commit must wait for them."""
         self._drafts: list[Draft] = []
         self._stored_kind = pa.struct([])
-        self._store, self._shard_size, self._on_shard = store, shard_size, on_shard
+        self._target, self._shard_size, self._on_shard = target, shard_size, on_shard
         self._chunk: list[pa.StructArray] = []
         self._chunk_size = 0
         self._open: tuple[ShardEncoder, Draft] | None = None
@@ -96,7 +97,7 @@ class ShardWriter:
         block_size = min(shard.BLOCK_SIZE, self._shard_size)
         for start, stop in pairwise(_even_cuts(arrays.value_sizes(samples), block_size)):
             if self._open is None:
-                draft = self._store.draft()
+                draft = self._target.store.draft()
                 self._drafts.append(draft)
                 self._open = ShardEncoder(kind, draft.write), draft
             self._open[0].add_block(samples[start:stop])
@@ -107,7 +108,7 @@ class ShardWriter:
         if self._open:
             encoder, draft = self._open
             encoded = encoder.finish()
-            if upload := draft.publish(encoded.entry.file):
+            if upload := self._target.publish(draft, encoded.entry.file):
                 self.uploads = [*unfinished(self.uploads), upload]
             self._open = None
             self._on_shard(encoded)

@@ -12,7 +12,7 @@ from shardfmt.format.from_python import from_records
 from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 from shardfmt.storage import Location, open_store
 from shardfmt.write import columns
-from shardfmt.write.output import Output
+from shardfmt.write.output import Intent, Output, job_of
 from shardfmt.write.samples import id_field_names, with_ids
 from shardfmt.write.shards import SHARD_SIZE, ShardWriter, shard_size_of
 from shardfmt.write.snapshot import snapshot
@@ -21,27 +21,38 @@ _BUFFER_SIZE = 2**20
 
 
 class Writer:
-    """Writes records to a new dataset, which appears when the `with` block ends without an error.
+    """Writes records to a dataset. They appear when the `with` block ends without an error.
 
     Args:
-        out: The folder or URL. It must be empty or absent, unless `overwrite` is set.
+        out: The folder or URL. Without `version`, `append` or `overwrite`, it must be empty.
+        version: Add a version of this name, and keep the others.
+        part: Which of `parts` this writer is. The version appears when the last one closes.
+        attempt: The same for all the parts of one run, and new for each restart, so that a dead
+            run's parts are never used. By default, what torchrun or Slurm says.
+        append: Put the newest version's samples before these.
         id_fields: Take each record's id from these fields rather than from all of them.
         shard_size: The size of a shard before compression.
-        overwrite: Replace the dataset in `out`, once the new one is whole.
+        overwrite: Replace the dataset once the new one is whole; with `version`, only that name.
     """
 
     def __init__(
         self,
         out: Location,
         *,
+        version: str | int | None = None,
+        part: int = 0,
+        parts: int = 1,
+        attempt: str | int | None = None,
+        append: bool = False,
         id_fields: Iterable[str] | None = None,
         shard_size: int | str = SHARD_SIZE,
         overwrite: bool = False,
     ) -> None:
         self._id_fields = id_field_names(id_fields)
-        size = shard_size_of(shard_size)
-        self._output = Output(open_store(out), overwrite=overwrite)
-        self._shards = ShardWriter(self._output.store, size, self._output.add)
+        size, intent = shard_size_of(shard_size), Intent.of(version, append, overwrite)
+        job = job_of(intent.version, part, parts, attempt)
+        self._output = Output(open_store(out), intent, int(part), job)
+        self._shards = ShardWriter(self._output.target, size, self._output.add)
         self._buffer: list[dict[str, Any]] = []
         self._buffer_size = 0
         self._written = 0
@@ -78,7 +89,7 @@ class Writer:
                     self._add(records)
 
     def close(self) -> None:
-        """Publish the dataset."""
+        """Publish the records, or this part of them."""
         if self._state == "closed":
             return
         self._check_open()
@@ -87,7 +98,9 @@ class Writer:
             self._shards.finish()
             for upload in self._shards.uploads:
                 upload.result()
-            self._output.commit(self._shards.kind, {"id_fields": self._id_fields})
+        self._state = "failed"  # Until the commit is through.
+        with self._output.aborting_on_error():
+            self._output.finish(self._shards.kind, {"id_fields": self._id_fields})
         self._state = "closed"
 
     def __enter__(self) -> "Writer":
@@ -124,6 +137,7 @@ class Writer:
         if self._state == "open":
             self._state = "failed"
             self._shards.abort()
+            self._output.abort()
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

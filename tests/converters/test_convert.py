@@ -120,3 +120,39 @@ def test_missing_sources_are_named_before_anything_is_written(tmp_path):
     with pytest.raises(UsageError, match=r"use shardfmt\.Writer"):
         shardfmt.convert([{"text": "a"}], tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_saved_hugging_face_dataset_gives_only_the_files_that_it_lists(tmp_path, recwarn):
+    folder, table = tmp_path / "saved/train", pa.table({"n": [1, 2]})
+    folder.mkdir(parents=True)
+    for name in ("data-00000-of-00001", "data-00000-of-00002", "cache-0123"):
+        with pa.ipc.new_stream(folder / f"{name}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    (folder / "state.json").write_text(
+        '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}'
+    )
+    (folder / "dataset_info.json").write_text("{}")
+    assert shardfmt.convert(folder.parent, tmp_path / "out").to_arrow().equals(table)
+    assert not recwarn
+
+    (folder.parent / "dataset_dict.json").write_text("{}")
+    with pytest.raises(InputError, match="holds the splits 'train'"):
+        shardfmt.convert(folder.parent, tmp_path / "other")
+    with pytest.raises(InputError, match="use `shardfmt merge`"):
+        shardfmt.convert(tmp_path / "out", tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-0.jsonl", "test-0.jsonl"], "seems to hold the splits 'test', 'train'"),
+        (["lang=en/a.jsonl", "lang=de/a.jsonl"], "named by 'lang', which is not made a column"),
+        (["a.jsonl"], "a.jsonl is empty"),
+    ],
+)
+def test_a_folder_that_may_not_give_what_was_meant_gets_a_warning(tmp_path, names, message):
+    for name in names:
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(tmp_path / "in" / name, [{"n": 1}] * (len(names) - 1))
+    with pytest.warns(UserWarning, match=message):
+        shardfmt.convert(tmp_path / "in", tmp_path / "out")

@@ -32,7 +32,7 @@ def test_best_fit_over_the_histogram_leaves_the_same_gaps_as_one_piece_at_a_time
 
 def test_best_fit_fills_rows_of_skewed_lengths():
     lengths = np.random.default_rng(0).lognormal(4.5, 1, 50_000).astype(int).clip(5, 2048)
-    assert lengths.sum() / (packing.best_fit(lengths, 2048, None).rows * 2048) > 0.999
+    assert lengths.sum() / (packing.best_fit(np.bincount(lengths), 2048, None).rows * 2048) > 0.999
 
 
 def test_in_order_starts_a_row_only_when_the_next_piece_does_not_fit():

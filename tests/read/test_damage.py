@@ -5,7 +5,7 @@ import pytest
 import shardfmt
 from shardfmt import DamageError, Pack, ShardfmtError, StorageError
 from shardfmt.format import manifest
-from shardfmt.read.reader import open_reader
+from shardfmt.read.opening import open_reader
 from shardfmt.read.verify import find_damage
 from tests.support import contents, loader, plain, write_tokens
 

@@ -62,14 +62,14 @@ def test_a_dataset_rewritten_at_the_same_size_gives_its_new_data(s3, tmp_path):
         packed(s3.url("a"), layout=None).load_state_dict(state)
 
 
-@pytest.mark.parametrize("limit", [1, 5000, 30_000])
+@pytest.mark.parametrize("limit", [1, 5000, 50_000])
 def test_a_small_limit_is_kept_and_reading_goes_on(s3, local, remote, tmp_path, limit):
     cache, sizes = Cache(tmp_path / "small", limit=limit), []
     s3.proxy.choose = lambda request: sizes.append(_size_now(cache))
     before = contents(local)
     pairs = zip(packed(remote, cache=cache, num_workers=2), packed(local, cache=cache), strict=True)
     assert all(plain(ours) == plain(reference) for ours, reference in pairs)
-    assert max(sizes) <= limit and (limit < 30_000 or max(sizes) > limit / 3)
+    assert max(sizes) <= limit and (limit < 50_000 or max(sizes) > limit / 3)
     assert contents(local) == before
 
 
@@ -98,7 +98,7 @@ def get(cache, number, downloads=None):
 
 
 def test_the_entries_used_longest_ago_go_first(tmp_path):
-    cache, downloads = Cache(tmp_path, limit=10 * 4096), []
+    cache, downloads = Cache(tmp_path, limit=14 * 4096), []
     for number in range(1, 30):
         get(cache, 0, downloads)
         get(cache, number)
@@ -208,3 +208,10 @@ def test_the_command_shows_it_and_clears_only_its_own_files(tmp_path):
     assert "Cleared 4.1 kB" in cli("cache", "--dir", tmp_path, "--clear").stdout
     assert [path.read_text() for path in cached_files(tmp_path)] == ["mine", "mine"]
     assert len(list(shardfmt.open(tmp_path))) == 2
+
+
+def test_a_mix_of_local_and_remote_under_a_small_limit_leaves_local_files_alone(local, remote):
+    before, cache = contents(local), Cache(local.with_name("small-cache"), limit=40_000)
+    mixed = epoch(shardfmt.Mix({remote: 2, local: 1}), cache=cache)
+    assert mixed == epoch(shardfmt.Mix({str(local): 2, local: 1}))
+    assert contents(local) == before and 0 < cached_bytes(cache.directory) <= cache.limit

@@ -165,7 +165,7 @@ def test_malformed_locations_are_refused_without_being_shown(s3):
     url = "s3://key:hunter2@bucket/data"
     shown = failure(lambda: shardfmt.open(url))
     assert "plain bucket name" in shown and "hunter2" not in shown
-    with pytest.raises(UsageError, match="Pass it as a str"):
+    with pytest.raises(UsageError, match="pass it as a str"):
         shardfmt.Writer(Path("s3://bucket/data"))
 
 
@@ -185,3 +185,10 @@ def test_a_denied_write_fails_at_once(s3):
     with pytest.raises(StorageError, match=r"Cannot write s3://.*/shards/.*access is denied"):
         write(s3.url("data"), [{"n": 1}])
     assert sum(request.method == "PUT" for request in s3.proxy.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["SHARDFMT_RETRY_SECONDS", "SHARDFMT_CACHE_LIMIT"])
+def test_a_bad_setting_is_named(remote, monkeypatch, name):
+    monkeypatch.setenv(name, "lots")
+    with pytest.raises(UsageError, match=name):
+        shardfmt.open(remote)

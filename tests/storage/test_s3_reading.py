@@ -90,7 +90,7 @@ def test_abandoning_a_pass_stops_its_retries(s3, remote, monkeypatch, no_leaked_
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")
     monkeypatch.setattr("shardfmt.read.stream._GROUP_BYTES", 1)
     ours = packed(remote, shuffle=False)
-    last = ours.dataset._feed.reader.manifest.shards[12].name
+    last = ours.dataset._feed.sources[0].reader.manifest.shards[12].name
     s3.proxy.fail((503, "SlowDown"), lambda request: last in request.path)
     assert len(list(islice(ours, 1))) == 1
 

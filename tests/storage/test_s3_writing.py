@@ -165,3 +165,21 @@ def test_a_shard_size_beyond_one_request_is_refused_before_writing(s3):
     with pytest.raises(UsageError, match="at most 2GiB"):
         Writer(s3.url("data"), shard_size="5GiB")
     assert s3.proxy.requests == []
+
+
+def test_parts_versions_merging_and_gc_work_through_faults(s3, tmp_path):
+    url = s3.url("data")
+    write(url, [{"n": -1}], version="old")
+    s3.proxy.fail_a_fifth([fault for fault in MIXED if fault not in ("silence", "flip")])
+
+    def write_part(part):
+        with Writer(url, version="new", part=part, parts=4, attempt="a") as writer:
+            writer.write_batch({"n": np.arange(part * 3, part * 3 + 3)})
+        return shardfmt.open(url, version="new", timeout=60).column("n", rank=part, world_size=4)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert np.concatenate(list(threads.map(write_part, range(4)))).tolist() == list(range(12))
+    assert shardfmt.gc(url, keep=1)["versions"] == ["old"]
+    assert {name.split("/")[0] for name in s3.contents("data")} == {"versions", "shards", "index"}
+    merged = shardfmt.merge([url, write(tmp_path / "local", [{"n": 12}])], s3.url("merged"))
+    assert merged.column("n").tolist() == list(range(13))

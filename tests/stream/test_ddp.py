@@ -19,3 +19,6 @@ def test_ddp_on_three_ranks_ends_with_equal_steps_and_every_token_once(tmp_path)
     assert seen[0] != seen[1]
     assert ranks[0]["weights"] == ranks[1]["weights"] == ranks[2]["weights"]
     assert all(epoch["losses"][-1] < 0.5 < epochs[0]["losses"][0] for epoch in epochs[1::2])
+    for rank in range(3):
+        differences = (tmp_path / f"{rank}.txt").read_text().splitlines()[1:-1]
+        assert differences == ["  seed: 0 on ranks 0, 1; 1 on rank 2"]

@@ -205,3 +205,19 @@ def test_a_dataset_without_usable_tokens_says_what_to_pass(tmp_path, record, mes
 def test_bad_layouts_are_named(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+@pytest.mark.parametrize("layout", [Pack(6), Pad()])
+def test_a_column_that_one_sample_spoils_is_not_left_out_in_silence(tmp_path, layout):
+    records = [{"input_ids": [1, 2, 3], "mask": [0, 1, 1]}, {"input_ids": [4, 5], "mask": [1]}]
+    data = write(tmp_path, records)
+    with pytest.warns(UserWarning, match="'mask'.*sample 1 has 1 values for 2 tokens.*left out"):
+        assert "mask" not in batch(data, layout)
+    with pytest.raises(UsageError, match="sample 1 has 1 values for 2 tokens"):
+        batch(data, Pack(6), columns=["mask"])
+
+
+@pytest.mark.parametrize("options", [{"tail": "drop"}, {"layout": Pack(2, overlong="drop")}])
+def test_an_epoch_without_batches_gets_a_warning(tmp_path, options):
+    with pytest.warns(UserWarning, match="An epoch has no batches"):
+        assert list(loader(write_tokens(tmp_path, [3, 4]), batch_size=3, **options)) == []

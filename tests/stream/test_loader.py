@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import shardfmt
 from shardfmt import Pack, StreamingDataLoader, StreamingDataset, UsageError
-from tests.support import loader, plain, write, write_tokens
+from tests.support import loader, plain, python, write, write_tokens
 
 pytestmark = pytest.mark.usefixtures("no_leaked_threads")
 
@@ -359,3 +359,15 @@ def test_the_loss_is_zero_with_gradients_on_filler_and_a_plain_mean_otherwise():
     )
     torch.testing.assert_close(shardfmt.lm_loss(logits, labels), expected)
     torch.testing.assert_close(shardfmt.lm_loss(logits, labels, label_count=8), expected / 2)
+
+
+def test_streaming_does_not_import_pandas_and_a_half_read_pass_exits_quietly(data):
+    code = (
+        "import sys, shardfmt\n"
+        "dataset = shardfmt.StreamingDataset(sys.argv[1], batch_size=1, layout=shardfmt.Pack(8))\n"
+        "batches = iter(shardfmt.StreamingDataLoader(dataset))\n"
+        "next(batches)\n"
+        "print('pandas' in sys.modules)"
+    )
+    result = python("-c", code, data._reader.store.location)
+    assert (result.stdout, result.stderr) == ("False\n", "")

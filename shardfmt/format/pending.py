@@ -1,0 +1,41 @@
+"""The names of the files with which writers and `gc` stay out of each other's way.
+
+They exist only while work is under way, or after it was killed. Readers do not need them.
+"""
+
+import re
+from dataclasses import dataclass
+
+from shardfmt.format.checksums import digest
+
+CLAIMS, PARTS, SWEEPS = "pending/claims", "pending/parts", "pending/sweeps"
+PATTERN = r"pending/(claims|parts|sweeps)/[0-9a-f]{16}[0-9a-f/-]*(\.json)?"
+
+_JOB = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}-(\d+)")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The parts that make one version together."""
+
+    version: str | None
+    attempt: str
+    parts: int
+
+    @property
+    def folder(self) -> str:
+        return f"{_short(self.version)}-{_short(self.attempt)}-{self.parts}"
+
+    def record(self, part: int) -> str:
+        """A finished part's own manifest."""
+        return f"{PARTS}/{self.folder}/{part}.json"
+
+
+def parts_of(folder: str, version: str | None) -> int | None:
+    """The number of parts of the job that has this folder, if it writes `version`."""
+    match = _JOB.fullmatch(folder)
+    return int(match[2]) if match and match[1] == _short(version) else None
+
+
+def _short(text: str | None) -> str:
+    return digest(ascii(text).encode())[:16]

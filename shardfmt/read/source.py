@@ -1,0 +1,52 @@
+"""One dataset with a layout and an order."""
+
+import numpy as np
+
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array
+from shardfmt.plan.layouts import Layout, Pack, Pad
+from shardfmt.plan.planner import Metadata, Order, Plan
+from shardfmt.read.assembly import Assembler
+from shardfmt.read.packed import PackAssembler
+from shardfmt.read.padded import PadAssembler
+from shardfmt.read.plain import PlainAssembler
+from shardfmt.read.reader import Reader
+from shardfmt.read.token_columns import TokenColumns, token_columns
+
+
+class Source:
+    def __init__(
+        self, reader: Reader, layout: Layout, order: Order, columns: tuple[str, ...] | None
+    ) -> None:
+        self.reader = reader
+        self.assembler: Assembler
+        self.columns: TokenColumns | None = None
+        if layout is None:
+            self.keys = reader.chosen_columns(columns)
+            self.assembler = PlainAssembler(reader, self.keys)
+        elif isinstance(layout, Pack | Pad):
+            self.columns = chosen = token_columns(reader, layout, columns)
+            self.keys = (*chosen.keys, *chosen.alongside, *chosen.others)
+            if isinstance(layout, Pack):
+                self.assembler = PackAssembler(reader, layout, chosen)
+            else:
+                self.assembler = PadAssembler(reader, layout, chosen)
+        else:
+            raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
+        self.tokens = self.columns.tokens if self.columns else None
+        self.plan = Plan(self._metadata(), layout, order, self._lengths)
+
+    def _metadata(self) -> Metadata:
+        reader, runs = self.reader, self.reader.runs
+        facts = None if self.tokens is None else reader.manifest.lists.get(self.tokens)
+        return Metadata(
+            fingerprint=reader.manifest.fingerprint,
+            sizes=runs.size,
+            raw_sizes=runs.raw_size,
+            samples=np.diff(runs.first_sample),
+            tokens=reader.run_tokens(self.tokens or ""),
+            longest=facts.longest if facts else 0,
+        )
+
+    def _lengths(self) -> Array:
+        return np.concatenate([np.zeros(0, np.uint8), *self.reader.lengths(self.tokens or "")])

@@ -1,0 +1,45 @@
+"""An optional check that all ranks were set up alike. It is shardfmt's only collective."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardfmt.errors import UsageError
+
+
+def check_agreement(settings: dict[str, Any], group: Any) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise UsageError("check_ranks needs a process group. Call init_process_group first.")
+    everyones = [json.loads(text) for text in _gathered(json.dumps(settings).encode(), group)]
+    lines = []
+    for name in settings:
+        holders = defaultdict(list)
+        for rank, theirs in enumerate(everyones):
+            holders[repr(theirs.get(name))].append(rank)
+        if len(holders) > 1:
+            found = (f"{value} on {_ranks(ranks)}" for value, ranks in list(holders.items())[:4])
+            lines.append(f"  {name}: {'; '.join(found)}")
+    if lines:
+        raise UsageError(
+            "\n".join(["The ranks would not stream the same epoch:", *lines])
+            + "\nGive them all the same arguments, and name the version."
+        )
+
+
+def _gathered(data: bytes, group: Any) -> list[bytes]:
+    """As tensors, since `all_gather_object` would unpickle what the others send."""
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    size = torch.tensor([len(data)], device=device)
+    dist.all_reduce(size, dist.ReduceOp.MAX, group)
+    ours = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device=device)
+    theirs = [torch.empty_like(ours) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(theirs, ours, group)
+    return [each.cpu().numpy().tobytes() for each in theirs]
+
+
+def _ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"

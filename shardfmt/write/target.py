@@ -1,0 +1,72 @@
+"""Putting shards and index files in a store that `gc` may be sweeping.
+
+A writer claims a file and then looks for sweeps; `gc` announces a sweep and then looks for claims.
+So one of them always sees the other. This matters because files are named by content: a new
+version can need the very file that an old one is about to lose.
+"""
+
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from shardfmt.errors import NotFoundError, StorageError
+from shardfmt.format import pending
+from shardfmt.format.manifest import digest_of
+from shardfmt.storage.store import Draft, Store
+
+
+class Sweep(msgspec.Struct):
+    until: float
+    """When to stop waiting for it, since it may have been killed."""
+    digests: set[str]
+
+
+@dataclass(frozen=True)
+class Target:
+    store: Store
+    claims: str | None
+    """This writer's folder of claims. The first writer of a dataset needs none."""
+
+    def put(self, name: str, data: bytes) -> None:
+        self._claim(name)
+        self.store.put(name, data)
+
+    def publish(self, draft: Draft, name: str) -> Future[object] | None:
+        self._claim(name)
+        return draft.publish(name)
+
+    def check_claims(self, names: list[str]) -> None:
+        if self.claims and not set(self.store.child(self.claims).files()) >= set(
+            map(digest_of, names)
+        ):
+            raise StorageError(
+                f"gc took this writer for dead, and removed its files from {self.store.location}."
+                "\nWrite them again, and give gc a longer grace period."
+            )
+
+    def release(self) -> None:
+        """Give up the claims, once a manifest names the files or nothing ever will."""
+        if self.claims:
+            claims = self.store.child(self.claims)
+            self.store.delete_all([f"{self.claims}/{name}" for name in claims.files()])
+
+    def _claim(self, name: str) -> None:
+        if self.claims:
+            self.store.put(f"{self.claims}/{digest_of(name)}", b"")
+            while self._is_being_swept(digest_of(name)):
+                time.sleep(0.1)
+
+    def _is_being_swept(self, digest: str) -> bool:
+        sweeps = self.store.child(pending.SWEEPS)
+        for name in sweeps.files():
+            with suppress(NotFoundError):
+                try:
+                    sweep = msgspec.json.decode(sweeps.read(name), type=Sweep)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    continue
+                if digest in sweep.digests and time.time() < sweep.until:
+                    return True
+        return False
