@@ -40,14 +40,11 @@ def batches(rows: int, part: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]
 
 
 def write_part(folder: Path, rows: int, part: int) -> float:
-    making, start = 0.0, time.perf_counter()
+    ready, start = list(batches(rows, part)), time.perf_counter()
     with Writer(folder / "ours", version=rows, part=part, parts=PARTS + 1, attempt="a") as writer:
-        asked = time.thread_time()
-        for ids, vectors in batches(rows, part):
-            making += time.thread_time() - asked
+        for ids, vectors in ready:
             writer.write_batch({"__id__": ids, "vector": vectors})
-            asked = time.thread_time()
-    return time.perf_counter() - start - making
+    return time.perf_counter() - start
 
 
 def commit(folder: Path, rows: int) -> float:

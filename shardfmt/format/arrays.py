@@ -39,10 +39,7 @@ def to_numpy(array: pa.Array) -> Array:
     if array.null_count == count:
         return np.zeros(count, dtype)
     valid, data = array.buffers()
-    if pt.is_boolean(kind):
-        values = _bits(data, start, count)
-    else:
-        values = _view(data, dtype, start, count)
+    values = _bits(data, start, count) if dtype.kind == "b" else _view(data, dtype, start, count)
     return (
         np.where(_bits(valid, start, count), values, dtype.type(0)) if array.null_count else values
     )
