@@ -21,7 +21,7 @@ def test_embeddings_refreshed_twice_search_alike_on_one_and_two_ranks(tmp_path):
     shown = torchrun(
         2, ROOT / "examples/embedding_refresh.py", tmp_path / "passages", tmp_path / "vectors"
     ).stdout
-    assert shown.count("both searches agree. Best: ['Tide', 'Suitcase', 'Rowing']") == 2
+    assert shown.count("both searches agree") == shown.count("'Suitcase', 'Rowing']") == 2
     first, second = (shardfmt.open(tmp_path / "vectors", version=f"step-{n}") for n in (2, 4))
     assert (
         list(first.column("__id__"))

@@ -20,7 +20,8 @@ from shardfmt.format.manifest import (
 def combine(manifests: Mapping[str, Manifest]) -> Manifest:
     """Their samples end to end. The keys name them in errors."""
     pieces, kind = list(manifests.values()), pa.struct([])
-    for place, piece in manifests.items():
+    filled = {place: piece for place, piece in manifests.items() if piece.shards}
+    for place, piece in (filled or manifests).items():  # An empty piece's types are a guess.
         kind = _unified(kind, pa.struct(decode_schema(piece.schema)), place)
     shards = [shard for piece in pieces for shard in piece.shards]
     schema = logical_schema(kind, shards)
@@ -65,13 +66,20 @@ def _unified(before: pa.StructType, kind: pa.StructType, place: str) -> pa.Struc
         joint = types.unify(before, kind, exact=False)
     except InputError as error:
         raise InputError(f"{place} does not fit what comes before it: {error}") from None
-    for name, *_ in set(_json_paths(joint)).difference(_json_paths(before), _json_paths(kind)):
+    clashes = set(_json_paths(joint)).difference(_json_paths(before), _json_paths(kind))
+    resized = _vectors(before) & _vectors(kind) - _vectors(joint)
+    for name in sorted(resized.union(path[0] for path in clashes)):
         raise InputError(
             f"{place} does not fit what comes before it: {name!r} is "
             f"{types.describe(kind[name].type)} there, but {types.describe(before[name].type)} "
             "before. Give it one type everywhere."
         )
     return joint
+
+
+def _vectors(kind: pa.StructType) -> set[str]:
+    lists = (field for field in kind if pa.types.is_fixed_size_list(field.type))
+    return {field.name for field in lists if pa.types.is_floating(field.type.value_type)}
 
 
 def _json_paths(kind: pa.DataType) -> Iterator[tuple[str, ...]]:

@@ -21,10 +21,12 @@ class Job:
     version: str | None
     attempt: str
     parts: int
+    purpose: str = ""
+    """Tells apart the jobs of one attempt that have the same name, or none."""
 
     @property
     def folder(self) -> str:
-        return f"{_short(self.version)}-{_short(self.attempt)}-{self.parts}"
+        return f"{_short(self.version)}-{_short(self.attempt + self.purpose)}-{self.parts}"
 
     def record(self, part: int) -> str:
         """A finished part's own manifest."""
@@ -32,9 +34,9 @@ class Job:
 
 
 def parts_of(folder: str, version: str | None) -> int | None:
-    """The number of parts of the job that has this folder, if it writes `version`."""
+    """The number of parts of this folder's job, if it writes `version` (None for any)."""
     match = _JOB.fullmatch(folder)
-    return int(match[2]) if match and match[1] == _short(version) else None
+    return int(match[2]) if match and (version is None or match[1] == _short(version)) else None
 
 
 def _short(text: str | None) -> str:

@@ -37,6 +37,7 @@ class Mix:
             raise UsageError("All the weights are 0. Give at least one dataset a share.")
         self._sources, self._weights = list(weights), [float(each) for each in weights.values()]
         self._by = options.choice("by", by, ["samples", "tokens", "repeats"])
+        size = int(size) if isinstance(size, float) and size.is_integer() else size
         self._size = None if size is None else options.whole("size", size)
         if size is not None and by == "repeats":
             raise UsageError("Repeats decide the size of an epoch by themselves. Leave out size.")

@@ -98,7 +98,7 @@ def _costs(epoch: Epoch, lanes: int, ranks: int) -> tuple[int, int]:
     teams = math.gcd(lanes, ranks)
     by_team, in_use = np.zeros(teams), 0
     for base, edges in zip(
-        epoch.bases, blend.counts_before(lane_starts(blend.rows, lanes)), strict=False
+        blend.bases, blend.counts_before(lane_starts(blend.rows, lanes)), strict=False
     ):
         firsts = epoch.slots_by_number(base + edges[:-1])
         ends = np.where(np.diff(edges) > 0, epoch.slots_by_number(base + edges[1:] - 1) + 1, firsts)

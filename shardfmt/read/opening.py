@@ -83,13 +83,13 @@ def _absence(
     with suppress(DeniedError, NotFoundError):
         if lines := _missing_parts(store, name):
             return "\n".join(
-                [fault, *lines, "Wait with timeout=, or run those parts with that attempt."]
+                [fault, *lines, "Wait longer (timeout=), or run those parts with that attempt."]
             )
         if newest is None:
             return f"{fault}\n{_advice(root)}"
     if newest is None:
         return f"{fault}\nCheck the path."
-    return f"{fault}\nThe newest named ones are {options.quoted(reversed(newest.names), 5)}."
+    return f"{fault}\n`shardfmt versions` lists the ones that it has."
 
 
 def _missing_parts(store: Store, version: str | None) -> list[str]:
@@ -106,7 +106,11 @@ def _missing_parts(store: Store, version: str | None) -> list[str]:
             shown = ", ".join(missing[:20]) + (
                 f" and {len(missing) - 20} more" * (len(missing) > 20)
             )
-            state = f"missing parts {shown}" if missing else "not committed: run any part again"
+            state = (
+                f"missing parts {shown}"
+                if missing
+                else "not committed: see the error of its last part, or run any part again"
+            )
             lines.append(f"Attempt {attempt!r}, of {count} parts, is {state}.")
     return lines
 

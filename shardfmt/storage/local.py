@@ -50,7 +50,7 @@ class LocalStore(Store):
             )
 
         def refuse(error: OSError) -> None:
-            if not isinstance(error, FileNotFoundError):
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise StorageError(f"Cannot list {error.filename}: {error.strerror}.")
 
         for folder, subfolders, names in os.walk(self._root, onerror=refuse, followlinks=True):

@@ -10,11 +10,17 @@ import torch.distributed as dist
 from shardfmt.errors import UsageError
 
 
-def check_agreement(settings: dict[str, Any], group: Any) -> None:
+def check_agreement(
+    settings: dict[str, Any], place: tuple[int, int], replication: int, group: Any
+) -> None:
+    """`place` is this rank and the number of ranks, counting replicas as one."""
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("check_ranks needs a process group. Call init_process_group first.")
-    everyones = [json.loads(text) for text in _gathered(json.dumps(settings).encode(), group)]
-    lines = []
+    everyones = [
+        json.loads(text)
+        for text in _gathered(json.dumps(settings | {"rank": place[0]}).encode(), group)
+    ]
+    lines, ranks = [], place[1]
     for name in settings:
         holders = defaultdict(list)
         for rank, theirs in enumerate(everyones):
@@ -22,6 +28,9 @@ def check_agreement(settings: dict[str, Any], group: Any) -> None:
         if len(holders) > 1:
             found = (f"{value} on {_ranks(ranks)}" for value, ranks in list(holders.items())[:4])
             lines.append(f"  {name}: {'; '.join(found)}")
+    absent = sorted(set(range(ranks)).difference(theirs["rank"] for theirs in everyones))
+    if absent and not lines and len(everyones) >= ranks * replication:
+        lines.append(f"  no process reads the share of {_ranks(absent)}")
     if lines:
         raise UsageError(
             "\n".join(["The ranks would not stream the same epoch:", *lines])

@@ -117,7 +117,7 @@ class StreamingDataset(IterableDataset[Any]):
             "ranks": self._ranks.resolve()[1],
             "epoch": self._epoch.value,
         }
-        check_agreement(settings, group)
+        check_agreement(settings, self._ranks.resolve(), self._ranks.replication, group)
 
     def __len__(self) -> int:
         """This rank's rows in every epoch, with filler."""

@@ -14,9 +14,15 @@ from shardfmt import options
 from shardfmt.errors import NotFoundError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.manifest import FILE_PATTERN, digest_of, encode_manifest, manifest_file
-from shardfmt.format.versions import newest_number, read_manifest, read_sealed, version_label
+from shardfmt.format.versions import (
+    newest_manifest,
+    newest_number,
+    read_manifest,
+    read_sealed,
+    version_label,
+)
 from shardfmt.read.opening import open_reader
-from shardfmt.storage import Location
+from shardfmt.storage import Location, open_store
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Entry, Store
 from shardfmt.write.target import Sweep
@@ -49,16 +55,22 @@ def gc(
     """
     if not grace_hours >= 0:
         raise UsageError(f"grace_hours must be 0 or more, not {grace_hours!r}.")
-    newest = open_reader(path, split)
+    store = open_store(path) if split is None else open_store(path).child(split)
+    number, newest = newest_manifest(store)
+    if (
+        newest is None
+        and not any(store.child(pending.CLAIMS).files())
+        and not any(store.child(pending.PARTS).files())
+    ):
+        open_reader(path, split)  # Says why there is nothing here to collect.
     pins = [pin] if isinstance(pin, str | int) else pin
     pinned = {open_reader(path, split, version=version).number for version in pins}
     old = {}
-    if keep is not None:
-        manifests = {n: read_manifest(newest.store, n) for n in range(1, newest.number + 1)}
-        present = [(number, manifest) for number, manifest in manifests.items() if manifest]
+    if keep is not None and newest:
+        present = [n for n in range(1, number + 1) if read_manifest(store, n)]
         older = present[: -options.whole("keep", keep)]
-        old = {n: version_label(n, manifest) for n, manifest in older if n not in pinned}
-    files = collect(newest.store, set(old), grace_hours, dry_run)
+        old = {n: version_label(n, newest) for n in older if n not in pinned}
+    files = collect(store, set(old), grace_hours, dry_run)
     return {
         "versions": list(old.values()),
         "files": sorted(file.name for file in files),

@@ -5,14 +5,13 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from shardfmt import options
-from shardfmt.errors import StorageError, UsageError
+from shardfmt.errors import DamageError, StorageError, UsageError
 from shardfmt.format import manifest as manifests
 from shardfmt.format import pending
 from shardfmt.format.combine import combine, logical_schema
@@ -64,18 +63,23 @@ class Output:
     """Collects shards in order. Until `commit`, readers see the folder as it was."""
 
     def __init__(self, store: Store, intent: Intent, part: int = 0, job: Job | None = None) -> None:
-        self.store, self._intent, self._part, self._job = store, intent, part, job
+        self.store, self._intent, self._part = store, intent, part
         # A dataset that is to be replaced need not be readable.
         self._base_number, base = (
             newest_manifest(store) if intent.adds else (newest_number(store), None)
         )
         self._leftovers = [] if base else _check_folder(store, intent, self._base_number)
         self._check_name(base)
+        named = base.names.get(intent.version or "", 0) if base else 0
+        replaces = named if intent.version else self._base_number
+        self._job = job = job and replace(job, purpose=f" {replaces} {intent.append}")
         writer = f"{job.folder}/{part}" if job else secrets.token_hex(8)
         is_alone = not (job or intent.adds or self._base_number)
         self.target = Target(store, None if is_alone else f"{pending.CLAIMS}/{writer}")
-        if job:  # If this part is being run again, its earlier result no longer counts.
-            store.delete(job.record(part))
+        if job:
+            parts.reopen_part(
+                store, job, part, is_repeatable=bool(intent.version) or not intent.append
+            )
         self._index = IndexWriter(self.target)
         self._shards: list[Shard] = []
 
@@ -140,11 +144,8 @@ class Output:
         base = read_manifest(self.store, number) if number and intent.adds else None
         while True:
             number += 1
-            if not self.store.exists(manifest_file(number)):
-                self._check_name(base)
-                data = manifests.encode_manifest(self._following(base, ours, number))
-                if self.store.create(manifest_file(number), data):
-                    return number
+            if self._create(number, base, ours):
+                return number
             base = read_manifest(self.store, number)
             # Another part got there first, or the reply to our own attempt was lost.
             if base and self._is_ours(base, number, ours):
@@ -154,6 +155,20 @@ class Output:
                     f"Another writer published a different dataset in {self.store.location} "
                     "first, and that one stands.\nGive each writer a folder or version of its own."
                 )
+
+    def _create(self, number: int, base: Manifest | None, ours: Manifest) -> bool:
+        name = manifest_file(number)
+        if self.store.exists(name):
+            return False
+        self._check_name(base)
+        try:
+            return self.store.create(
+                name, manifests.encode_manifest(self._following(base, ours, number))
+            )
+        except DamageError:
+            if self.store.exists(name):  # Its writer has cleared away the parts' own run tables.
+                return False
+            raise
 
     def _following(self, base: Manifest | None, ours: Manifest, number: int) -> Manifest:
         names = dict(base.names) if base else {}
@@ -178,14 +193,6 @@ class Output:
                 f"{self.store.location} already has a version {version!r}.\nChoose another "
                 "name, or pass --overwrite (overwrite=True) to give the name to the new one."
             )
-
-
-def job_of(version: str | None, part: int, count: int, attempt: str | int | None) -> Job | None:
-    """From a user's arguments. A writer that is the only part needs no job."""
-    if options.whole("part", part, 0) >= options.whole("parts", count):
-        raise UsageError(f"There is no part {part} of {count}. Parts start at 0.")
-    attempt = parts.launcher_attempt() if attempt is None else str(attempt)
-    return Job(version, attempt, int(count)) if count > 1 else None
 
 
 def _check_folder(store: Store, intent: Intent, newest: int) -> list[str]:

@@ -1,10 +1,12 @@
 """Parts that make one version together, written by processes that never talk to each other."""
 
 import os
+import warnings
 
 import msgspec
 
-from shardfmt.errors import NotFoundError
+from shardfmt import options
+from shardfmt.errors import NotFoundError, StorageError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.combine import combine
 from shardfmt.format.manifest import Manifest, encode_manifest
@@ -14,7 +16,22 @@ from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 
 
-def launcher_attempt() -> str:
+def job_of(version: str | None, part: int, count: int, attempt: str | int | None) -> Job | None:
+    """From a user's arguments. A writer that is the only part needs no job."""
+    if options.whole("part", part, 0) >= options.whole("parts", count):
+        raise UsageError(f"There is no part {part} of {count}. Parts start at 0.")
+    if count == 1:
+        return None
+    if attempt is None and not (attempt := _launcher_attempt()):
+        warnings.warn(
+            "No launcher identifies this run, so parts left by a dead one could be mixed in. "
+            "Pass attempt=, the same for all parts and new for each restart.",
+            stacklevel=3,
+        )
+    return Job(version, str(attempt), int(count))
+
+
+def _launcher_attempt() -> str:
     """What torchrun and Slurm say of this run and restart. It is the same on all ranks."""
     get, facts = os.environ.get, []
     if array := get(
@@ -26,6 +43,16 @@ def launcher_attempt() -> str:
     if run := get("TORCHELASTIC_RUN_ID"):
         facts.append(f"torchrun-{run}-{get('TORCHELASTIC_RESTART_COUNT', '0')}")
     return "+".join(facts)
+
+
+def reopen_part(store: Store, job: Job, part: int, is_repeatable: bool) -> None:
+    """If a part is being run again, its earlier result no longer counts."""
+    if not is_repeatable and store.exists(job.record(part)):
+        raise StorageError(
+            f"Part {part} of an append to {store.location} is still waiting for the others.\n"
+            "Give each append a version name, to tell a new one from a part that is run again."
+        )
+    store.delete(job.record(part))
 
 
 def record_part(store: Store, job: Job, part: int, manifest: Manifest) -> None:

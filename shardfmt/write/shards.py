@@ -56,7 +56,7 @@ class ShardWriter:
         self.uploads: list[Future[object]] = []
         """Shards that are still on their way. A commit must wait for them."""
         self._drafts: list[Draft] = []
-        self._stored_kind = pa.struct([])
+        self._stored_kind, self._has_samples = pa.struct([]), False
         self._target, self._shard_size, self._on_shard = target, shard_size, on_shard
         self._chunk: list[pa.StructArray] = []
         self._chunk_size = 0
@@ -67,7 +67,11 @@ class ShardWriter:
         sizes = arrays.value_sizes(samples)
         if sizes.max(initial=0) > shard.MAX_SAMPLE_SIZE:
             raise RecordError(shard.TOO_LARGE, int(sizes.argmax()))
-        self.kind = unify(self.kind, samples.type, exact=False)
+        # The types of an empty batch are a guess, so they count only until there is a sample.
+        if len(samples) and not self._has_samples:
+            self.kind, self._has_samples = pa.struct([]), True
+        if len(samples) or not self._has_samples:
+            self.kind = unify(self.kind, samples.type, exact=False)
         ends, start = arrays.offsets_of(sizes), 0
         while start < len(samples):
             room = _CHUNK_SIZE - self._chunk_size

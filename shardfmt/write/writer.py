@@ -12,7 +12,8 @@ from shardfmt.format.from_python import from_records
 from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 from shardfmt.storage import Location, open_store
 from shardfmt.write import columns
-from shardfmt.write.output import Intent, Output, job_of
+from shardfmt.write.output import Intent, Output
+from shardfmt.write.parts import job_of
 from shardfmt.write.samples import id_field_names, with_ids
 from shardfmt.write.shards import SHARD_SIZE, ShardWriter, shard_size_of
 from shardfmt.write.snapshot import snapshot

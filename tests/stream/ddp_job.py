@@ -21,11 +21,14 @@ def main(data, out):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     del os.environ["RANK"], os.environ["WORLD_SIZE"]  # Only the process group knows the rank now.
     dataset.check_ranks()
-    odd = shardfmt.StreamingDataset(data, batch_size=4, shuffle=True, seed=dist.get_rank() // 2)
-    try:
-        odd.check_ranks()
-    except shardfmt.UsageError as error:
-        Path(out, f"{dist.get_rank()}.txt").write_text(str(error))
+    for name, odd in [
+        ("seed", {"seed": dist.get_rank() // 2}),
+        ("rank", {"rank": 0, "world_size": 3}),
+    ]:
+        try:
+            shardfmt.StreamingDataset(data, batch_size=4, shuffle=True, **odd).check_ranks()
+        except shardfmt.UsageError as error:
+            Path(out, f"{name}-{dist.get_rank()}.txt").write_text(str(error).splitlines()[1])
     if dist.get_rank() == 0:
         options = {"multiprocessing_context": "spawn", "persistent_workers": True}
         loader = torch.utils.data.DataLoader(dataset, batch_size=4, num_workers=2, **options)

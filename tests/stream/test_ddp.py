@@ -20,5 +20,6 @@ def test_ddp_on_three_ranks_ends_with_equal_steps_and_every_token_once(tmp_path)
     assert ranks[0]["weights"] == ranks[1]["weights"] == ranks[2]["weights"]
     assert all(epoch["losses"][-1] < 0.5 < epochs[0]["losses"][0] for epoch in epochs[1::2])
     for rank in range(3):
-        differences = (tmp_path / f"{rank}.txt").read_text().splitlines()[1:-1]
-        assert differences == ["  seed: 0 on ranks 0, 1; 1 on rank 2"]
+        seeds, shares = ((tmp_path / f"{name}-{rank}.txt").read_text() for name in ("seed", "rank"))
+        assert seeds == "  seed: 0 on ranks 0, 1; 1 on rank 2"
+        assert shares == "  no process reads the share of ranks 1, 2"

@@ -124,8 +124,21 @@ def test_positions_are_exact_beyond_64_bit_products():
     ]
     plan = type("Plan", (), {"layout": None, "order": None})
     blend = Blend([plan] * 4, [3, 0, 11, 5])
-    places = [blend.positions(n, np.arange(blend.quotas[n])) for n in (0, 2, 3)]
-    assert sorted(np.concatenate(places)) == list(range(19))
+    places = np.concatenate([blend.positions(n, *blend.bases[n : n + 2]) for n in (0, 2, 3)])
+    assert blend.numbers(places).tolist() == sorted(places) == list(range(19))
+    # Saved states depend on this very order.
+    assert places.tolist() == [9, 13, 16, 2, 3, 6, 7, 8, 10, 11, 12, 14, 17, 18, 0, 1, 4, 5, 15]
+
+
+@pytest.mark.parametrize(("weights", "ranks"), [([1, 1], 2), ([3, 1], 4), ([1, 1], 16)])
+def test_ranks_that_share_a_lane_each_get_every_source_in_its_order(tmp_path, weights, ranks):
+    sources = [write(tmp_path / str(n), [{"n": 0}] * 800 * w) for n, w in enumerate(weights)]
+    mix = Mix(dict(zip(sources, weights, strict=True)))
+    for rank in range(ranks):
+        rows = list(shardfmt.StreamingDataset(mix, batch_size=4, rank=rank, world_size=ranks))
+        second = [row["__index__"] for row in rows if row["__source__"] == 1]
+        assert len(second) / len(rows) == pytest.approx(weights[1] / sum(weights), abs=0.15)
+        assert second == sorted(second)
 
 
 def test_sources_with_and_without_labels_pack_together(tmp_path):

@@ -162,7 +162,7 @@ def test_a_name_is_used_once_unless_it_is_overwritten(tmp_path):
     put(tmp_path, [2], version="v", overwrite=True)
     assert [numbers(tmp_path, name) for name in ("v", "@1")] == [[2], [1]]
     assert [each["version"] for each in shardfmt.versions(tmp_path)] == ["@1", "v"]
-    with pytest.raises(StorageError, match=r"no version 'w'.\nThe newest named ones are 'v'"):
+    with pytest.raises(StorageError, match=r"no version 'w'.\n`shardfmt versions` lists"):
         shardfmt.open(tmp_path, version="w")
 
 
@@ -328,3 +328,33 @@ def test_the_commands_add_list_merge_and_remove_versions(tmp_path):
     assert "Would remove 1 version (first)" in cli("gc", out, "--keep=1", "--dry-run").stdout
     assert "Removed 1 version" in cli("gc", out, "--keep=1").stdout
     assert "has been removed" in cli("inspect", out, "--version=first", check=False).stderr
+
+
+def test_parts_of_different_rounds_or_purposes_are_not_joined(tmp_path):
+    put(tmp_path, [0])
+    put(tmp_path, [1], part=0, parts=2, append=True)
+    with pytest.raises(StorageError, match="still waiting for the others"):
+        put(tmp_path, [3], part=0, parts=2, append=True)
+    put(tmp_path, [2], part=1, parts=2, append=True)
+    put(tmp_path, [3], version="v", part=0, parts=2, append=True)
+    put(tmp_path, [4], version="v", part=1, parts=2)
+    assert numbers(tmp_path) == [0, 1, 2]
+
+
+def test_an_empty_batch_has_no_say_in_the_type_and_vectors_keep_their_width(tmp_path):
+    put(tmp_path, np.array([]), part=0, parts=2)
+    with Writer(tmp_path, part=1, parts=2) as writer:
+        for values in (np.array([]), np.ones((1, 4), np.float16), np.array([])):
+            writer.write_batch({"n": values})
+    assert shardfmt.open(tmp_path).schema.types == [pa.list_(pa.float16(), 4)]
+    with pytest.raises(InputError, match=r"\[8\] there, but .*\[4\] before"):
+        put(tmp_path, np.ones((1, 8), np.float16), append=True)
+
+
+def test_a_first_version_that_died_is_explained_and_can_be_collected(tmp_path):
+    with pytest.warns(UserWarning, match="Pass attempt="):
+        put(tmp_path, [1], version="v", part=0, parts=2)
+    with pytest.raises(StorageError, match="missing parts 1"):
+        shardfmt.open(tmp_path)
+    shardfmt.gc(tmp_path, grace_hours=0)
+    assert contents(tmp_path) == {}
