@@ -4,6 +4,7 @@ Nothing in it is trusted: every read is checked by the caller's checksum, so a f
 left half-written is just a miss. Locks are `flock`s, which end with the process that holds them.
 """
 
+import fcntl
 import logging
 import os
 import re
@@ -177,8 +178,6 @@ def _hit(path: Path, check: Check) -> bytes | None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[int]:
-    import fcntl  # Here, so that local datasets work on systems without it.
-
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         deadline, pause = time.monotonic() + _LONGEST_WAIT, 0.001

@@ -123,10 +123,8 @@ class _LocalDraft(Draft):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._path.replace(target)
                     return
-                except (
-                    FileNotFoundError,
-                    FileExistsError,
-                ):  # Another process removed the empty folder.
+                except (FileNotFoundError, FileExistsError):
+                    # Another process has removed the folder while it was empty.
                     if not tries_left:
                         raise
 

@@ -3,9 +3,11 @@
 import copy
 import io
 import re
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
 
@@ -131,21 +133,30 @@ def read_reply(body: Any, headers: Any, start: int, size: int | None) -> Reply:
     stop = end if size is None or end < 0 else min(end, start + size)
     if first > start or (span and stop < (total if size is None else min(total, start + size))):
         raise Transient("the server sent another range than the one asked for")
-    parts, position, began = [], first, time.monotonic()
-    while (stop < 0 or position < stop) and (part := body.read1(2**20)):
-        parts.append(
-            part[
-                max(0, start - position) : None if size is None else max(0, start + size - position)
-            ]
-        )
-        position += len(part)
-        if time.monotonic() - began > 2 * retry.silence() + (position - first) / _SLOWEST_RATE:
-            raise Transient("the reply came too slowly")
-    if position < stop:
-        raise Transient("the reply was cut short")
-    if position == end:
-        body.read()  # Lets the connection go back to its pool.
-    return Reply(b"".join(parts), position if total < 0 else total, headers.get("etag"))
+    # One long read holds the GIL far less than many short ones, but needs a watchdog.
+    allowance = (
+        2 * retry.silence() + (stop - first) / _SLOWEST_RATE if stop >= 0 else retry.patience()
+    )
+    watchdog = threading.Timer(allowance, _interrupt, [body])
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        position = first
+        while position < start and (skipped := body.read(min(_LONGEST_READ, start - position))):
+            position += len(skipped)
+        data = body.read(None if stop == end else max(0, stop - position))
+    finally:
+        is_late = watchdog.finished.is_set()
+        watchdog.cancel()
+    position += len(data)
+    if is_late or position < stop:
+        raise Transient("the reply was cut short, or came too slowly")
+    return Reply(data[:size], position if total < 0 else total, headers.get("etag"))
+
+
+def _interrupt(body: Any) -> None:
+    with suppress(OSError, RuntimeError, ValueError):  # It may have ended just now.
+        body.shutdown()
 
 
 class _RemoteFile(io.RawIOBase):
