@@ -148,19 +148,16 @@ class ShardEncoder:
         self._run, self._run_checksum = Counter(), xxhash.xxh3_64()
 
 
-def decompress(data: bytes, raw_size: int) -> pa.Buffer:
-    """The content of one or more frames."""
-    return pa.decompress(data, raw_size, codec="zstd")
+def decode(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
+    """The blocks of a run or of one block. `schema` is the shard's, unless `data` starts with it.
 
-
-def decode_blocks(raw: pa.Buffer, schema: pa.Schema) -> list[pa.RecordBatch]:
-    """The blocks in a decompressed run or block. They share the memory of `raw`."""
-    blocks = []
-    for message in pa.ipc.MessageReader.open_stream(raw):
-        if message.type != "schema":
-            blocks.append(pa.ipc.read_record_batch(message, schema))
-            blocks[-1].validate()
-    return blocks
+    It takes few calls into Arrow, since each hands the GIL to the training loop and back.
+    """
+    if schema is not None:
+        data, raw_size = _stored_frame(schema) + data, len(schema) + raw_size
+    table = pa.ipc.open_stream(pa.decompress(data, raw_size, codec="zstd")).read_all()
+    table.validate()
+    return table
 
 
 def _stored_frame(raw: bytes) -> bytes:

@@ -17,7 +17,7 @@ _Self = TypeVar("_Self")
 class Window:
     """A window as it is being read."""
 
-    blocks: Iterable[pa.RecordBatch]
+    runs: Iterable[pa.Table]
     indices: Ints
     """Each sample's position in the dataset."""
     tokens: int

@@ -63,7 +63,7 @@ def _blocks(reader: Reader, rows: range) -> Iterator[pa.RecordBatch]:
     with closing(map_ahead(read, _spans(reader, rows), reader.store.is_remote)) as fetched:
         for spans, number, data in fetched:
             first = int(spans.first_sample[number])
-            for block in reader.decode(spans, number, data):
+            for block in reader.decode(spans, number, data).to_batches():
                 yield block[max(0, rows.start - first) : rows.stop - first]
                 first += len(block)
 

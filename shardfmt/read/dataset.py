@@ -161,7 +161,7 @@ class Dataset:
         runs = self._reader.runs
         with closing(self._reader.fetch_runs(range(len(runs)))) as fetched:
             for run, data in enumerate(fetched):
-                yield from self._reader.decode(runs, run, data)
+                yield from self._reader.decode(runs, run, data).to_batches()
 
     def _for_each(
         self, read: Callable[[_Key], _Value], keys: Collection[_Key]

@@ -30,12 +30,11 @@ class PackAssembler:
     def rows(self, window: Window) -> PackedRows:
         values = {name: np.empty(window.tokens, dtype) for name, dtype in self._dtypes.items()}
         found, end = [], 0
-        for block in window.blocks:
+        for run in window.runs:
             for name, held in values.items():
-                has_column = block.schema.get_field_index(name) >= 0
-                lengths, items = arrays.split_list(
-                    block[name] if has_column else pa.nulls(len(block))
-                )
+                has_column = run.schema.get_field_index(name) >= 0
+                column = arrays.concat(run[name].chunks) if has_column else pa.nulls(len(run))
+                lengths, items = arrays.split_list(column)
                 held[end : end + len(items)] = arrays.to_numpy(items)
             found.append(lengths)
             end += len(items)

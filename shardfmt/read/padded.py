@@ -28,7 +28,7 @@ class PadAssembler:
         self._ragged = reader.ragged_columns()
 
     def rows(self, window: Window) -> SampleRows:
-        samples = gather_samples(window.blocks, self._kind)
+        samples = gather_samples(window.runs, self._kind)
         lengths = arrays.split_list(samples.field(self._columns.tokens))[0]
         arranged = window.arrange(lengths)
         pieces, order = arranged.pieces, arranged.order

@@ -38,8 +38,8 @@ class SampleRows:
         return SampleRows(samples, np.arange(len(samples)), facts)
 
 
-def gather_samples(blocks: Iterable[pa.RecordBatch], kind: pa.StructType) -> pa.StructArray:
-    return arrays.concat([as_struct(block, kind) for block in blocks])
+def gather_samples(runs: Iterable[pa.Table], kind: pa.StructType) -> pa.StructArray:
+    return arrays.concat([as_struct(block, kind) for run in runs for block in run.to_batches()])
 
 
 class PlainAssembler:
@@ -48,7 +48,7 @@ class PlainAssembler:
         self._compact = compact_type(reader, self._kind)
 
     def rows(self, window: Window) -> SampleRows:
-        samples = gather_samples(window.blocks, self._compact)
+        samples = gather_samples(window.runs, self._compact)
         picks = window.arrange(np.zeros_like(window.indices)).order
         return SampleRows(samples, picks, window.indices[picks, None])
 

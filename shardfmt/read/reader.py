@@ -133,18 +133,18 @@ class Reader:
         """Like `fetch` for each run, with requests in flight ahead of the caller."""
         return map_ahead(functools.partial(self.fetch, self.runs), runs, self.store.is_remote)
 
-    def decode(self, spans: Spans, number: int, data: bytes) -> list[pa.RecordBatch]:
-        """The blocks in the bytes that `fetch` gave, in their shard's own schema."""
+    def decode(self, spans: Spans, number: int, data: bytes) -> pa.Table:
+        """The samples in the bytes that `fetch` gave, in their shard's own schema."""
         entry = self.manifest.shards[spans.shard[number]]
         with self._decoding(entry.file):
-            raw = shards.decompress(data, int(spans.raw_size[number]))
-            blocks = shards.decode_blocks(raw, self.shard_schemas[entry.schema])
-            if sum(map(len, blocks)) != spans.first_sample[number + 1] - spans.first_sample[number]:
+            schema = entry.schema if spans.offset[number] else None
+            table = shards.decode(data, int(spans.raw_size[number]), schema)
+            if len(table) != spans.first_sample[number + 1] - spans.first_sample[number]:
                 raise ValueError("it does not hold as many samples as its index says")
-        return blocks
+        return table
 
     def read(self, spans: Spans, number: int) -> list[pa.RecordBatch]:
-        return self.decode(spans, number, self.fetch(spans, number))
+        return list(self.decode(spans, number, self.fetch(spans, number)).to_batches())
 
     @functools.cached_property
     def run_table(self) -> Table:

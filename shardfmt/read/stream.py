@@ -146,7 +146,7 @@ class _Windows:
         indices = arrays.ranges(firsts[runs], firsts[runs + 1] - firsts[runs])
         tokens = int(slot.plan.metadata.tokens[runs].sum())
         rows = source.assembler.rows(
-            Window(self._blocks(reader, runs), indices, tokens, slot.arrange)
+            Window(self._runs(reader, runs), indices, tokens, slot.arrange)
         )
         if len(rows) != slot.rows:
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
@@ -157,6 +157,6 @@ class _Windows:
             rows = rows.compact()
         return _Held(slot.source, rows, positions[steps >= 0], int(steps.max()))
 
-    def _blocks(self, reader: Reader, runs: Ints) -> Iterator[pa.RecordBatch]:
+    def _runs(self, reader: Reader, runs: Ints) -> Iterator[pa.Table]:
         for run in runs.tolist():
-            yield from reader.decode(reader.runs, run, next(self._fetched))
+            yield reader.decode(reader.runs, run, next(self._fetched))
