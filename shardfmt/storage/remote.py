@@ -83,7 +83,8 @@ class RemoteStore(Store):
         self._retried("delete", name, lambda: self._delete(name))
 
     def rereading(self, name: str, read: Callable[[], _Result]) -> _Result:
-        return retry.retry(read, DamageError, retry.short_patience, self.locate(name))
+        # Other faults may use up the time within one attempt, so a few are made in any case.
+        return retry.retry(read, DamageError, retry.short_patience, self.locate(name), 6)
 
     def _key(self, name: str) -> str:
         return f"{self._path}/{name}" if self._path and name else self._path or name

@@ -47,7 +47,11 @@ def silence() -> float:
 
 
 def retry(
-    attempt: Callable[[], _Result], fault: type[Exception], seconds: Callable[[], float], place: str
+    attempt: Callable[[], _Result],
+    fault: type[Exception],
+    seconds: Callable[[], float],
+    place: str,
+    least_attempts: int = 1,
 ) -> _Result:
     """The result of the first attempt that does not raise `fault`; else the last one's error."""
     start, longest, has_warned = time.monotonic(), _FIRST_PAUSE, False
@@ -56,7 +60,8 @@ def retry(
             return attempt()
         except fault as error:
             spent = time.monotonic() - start
-            if spent >= seconds():
+            least_attempts -= 1
+            if spent >= seconds() and least_attempts <= 0:
                 raise
             if spent > _QUIET_SECONDS and not has_warned:
                 has_warned, cause = True, str(error).splitlines()[0].removeprefix(place).strip(" .")

@@ -45,12 +45,15 @@ def test_converting_from_s3_to_s3_through_faults_gives_the_local_bytes(
     s3, sources, tmp_path, workers
 ):
     shardfmt.convert(sources, tmp_path / "out", workers=1)
-    # Nothing can check the bytes of a source, so those are not flipped.
     s3.proxy.fail_a_fifth()
     choose = s3.proxy.choose
-    s3.proxy.choose = lambda r: (
-        None if (fault := choose(r)) == "flip" and "/in/" in r.path else fault
-    )
+
+    def without_unchecked_flips(request):
+        """Nothing can check the bytes of a source, and moto does not check uploads."""
+        is_unchecked = "/in/" in request.path or (request.method == "PUT" and not MINIO)
+        return None if (fault := choose(request)) == "flip" and is_unchecked else fault
+
+    s3.proxy.choose = without_unchecked_flips
     assert len(shardfmt.convert(s3.upload(sources, "in"), s3.url("out"), workers=workers)) == 7500
     assert s3.contents("out") == contents(tmp_path / "out")
 
