@@ -1,14 +1,21 @@
 """Arrow: IPC files and streams, and tables in memory."""
 
 import functools
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import xxhash
 
+from shardfmt.converters.parsing.claims import bounded_slices, check_depth
+from shardfmt.converters.parsing.streams import Content
+from shardfmt.converters.reading import Reading
 from shardfmt.converters.source import Chunk, File, Piece
-from shardfmt.errors import InputError, ShardfmtError
+from shardfmt.errors import InputError, RecordError, ShardfmtError
 from shardfmt.write import columns
 
 # A piece of a stream has to read past all that comes before it.
@@ -57,22 +64,27 @@ Reader = Callable[[BinaryIO, Share], Iterator[Slice]]
 class ColumnarFile:
     """A file of Arrow batches, in any format that `reader` reads."""
 
-    file: File
+    content: Content
     reader: Reader
     size: int
     most_pieces: int | None = None
 
+    @property
+    def identity(self) -> str | None:
+        return self.content.file.identity
+
     def split(self, count: int) -> list[Piece]:
-        count = min(count, self.most_pieces or count)
-        return [_FilePiece(self.file, self.reader, Share(n, count)) for n in range(count)]
+        count = min(count, self.most_pieces or count) if self.content.is_plain else 1
+        return [_FilePiece(self.content, self.reader, Share(n, count)) for n in range(count)]
 
 
-def ipc_file(file: File) -> ColumnarFile:
-    return ColumnarFile(file, _read_file, file.size)
-
-
-def ipc_stream(file: File) -> ColumnarFile:
-    return ColumnarFile(file, _read_stream, file.size, _MOST_STREAM_PIECES)
+def ipc(content: Content, reading: Reading) -> ColumnarFile:
+    head, size = content.head(), content.file.size
+    if head.startswith(b"ARROW1"):
+        return ColumnarFile(content.recognised(), _read_file, size)
+    if head.startswith(b"\xff\xff\xff\xff"):
+        return ColumnarFile(content.recognised(), _read_stream, size, _MOST_STREAM_PIECES)
+    raise unreadable(content.file, ValueError("it does not start as Parquet or Arrow does."))
 
 
 def schema_only(schema: pa.Schema) -> Slice:
@@ -121,24 +133,38 @@ def _slice(batch: pa.RecordBatch, number: int, rows: range, done: float) -> Slic
 
 @dataclass(frozen=True)
 class _FilePiece:
-    file: File
+    content: Content
     reader: Reader
     share: Share
 
     @property
     def name(self) -> str:
-        return self.file.shown
+        return self.content.file.shown
 
     def read(self) -> Iterator[Chunk]:
-        with self.file.open() as stream:
+        with _seekable(self.content) as stream:
             try:
                 for part in self.reader(stream, self.share):
                     part.batch.validate(full=True)
                     yield from _chunks(self.name, part)
+            except RecordError as error:
+                raise InputError(f"{self.name}: {error}") from None
             except ShardfmtError:
                 raise
             except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-                raise unreadable(self.file, error) from None
+                raise unreadable(self.content.file, error) from None
+
+
+@contextmanager
+def _seekable(content: Content) -> Iterator[BinaryIO]:
+    if content.is_plain:
+        with content.file.open() as stream:
+            yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        with content.open() as (stream, _):
+            shutil.copyfileobj(stream, copy)
+        yield copy
 
 
 @dataclass(frozen=True)
@@ -149,9 +175,26 @@ class Table:
     def size(self) -> int:
         return int(self.table.nbytes)
 
+    @functools.cached_property
+    def identity(self) -> str:
+        digest = _Digest()
+        with pa.ipc.new_stream(digest, self.table.schema) as stream:
+            stream.write_table(self.table)
+        return f"table {digest.hash.hexdigest()}"
+
     def split(self, count: int) -> list[Piece]:
         shares = (Share(n, count).rows(0, 1, 1, len(self.table)) for n in range(count))
         return [_TablePiece(self.table.slice(rows.start, len(rows)), rows.start) for rows in shares]
+
+
+class _Digest:
+    """A file that keeps only the hash of what is written to it."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+        self.write = self.hash.update
 
 
 @dataclass(frozen=True)
@@ -183,14 +226,17 @@ def _received_piece(data: pa.Buffer, first: int) -> _TablePiece:
 
 
 def _chunks(name: str, part: Slice) -> Iterator[Chunk]:
-    first = part.first
+    first, prefix = part.first, f"{name}, {part.group}"
     try:
-        for records in columns.from_batch(part.batch):
-            place = functools.partial(_place, f"{name}, {part.group}", first)
-            yield Chunk(records, place if len(records) else lambda _: name, part.done)
-            first += len(records)
+        check_depth(part.batch.schema)
+        for batch in bounded_slices(part.batch):
+            for records in columns.from_batch(batch):
+                place = functools.partial(_place, prefix, first)
+                yield Chunk(records, place if len(records) else lambda _: name, part.done)
+                first += len(records)
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        where = _place(prefix, first, 0) if isinstance(error, RecordError) else name
+        raise InputError(f"{where}: {error}") from None
 
 
 def _place(prefix: str, first: int, row: int) -> str:

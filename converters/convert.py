@@ -1,25 +1,23 @@
-"""`convert`: a dataset from files."""
+"""`convert`: a dataset from files, tables, builders and Hugging Face's datasets."""
 
-import multiprocessing
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import pyarrow as pa
 
-from shardfmt import options
-from shardfmt.converters import pool
-from shardfmt.converters.discover import find_sources
-from shardfmt.converters.tokenize import load_tokenizer
-from shardfmt.converters.units import Converted, Task, cut_units
-from shardfmt.errors import InputError, UsageError
-from shardfmt.format.types import unify
-from shardfmt.read.dataset import Dataset
+from shardfmt.converters.finding.inputs import WHOLE, find_inputs
+from shardfmt.converters.reading import Reading
+from shardfmt.converters.running.job import Job
+from shardfmt.converters.running.order import Order
+from shardfmt.converters.running.recipe import Recipe
+from shardfmt.converters.running.schedule import Means
+from shardfmt.converters.running.steps import Steps
+from shardfmt.converters.tokens.tokenize import TokenOptions
 from shardfmt.read.dataset import open as open_dataset
 from shardfmt.storage import Location, open_store
-from shardfmt.write.output import Intent, Output
-from shardfmt.write.samples import id_field_names
-from shardfmt.write.shards import SHARD_SIZE, shard_size_of
+from shardfmt.write.output import Intent
+from shardfmt.write.shards import SHARD_SIZE
 
 
 def convert(
@@ -31,18 +29,39 @@ def convert(
     keep_text: bool = False,
     eos_token: str | int | None = None,
     pad_token: str | int | None = None,
+    chat_field: str | None = None,
+    chat_template: Location | None = None,
+    train_on: str = "assistant",
+    format: str | None = None,
+    header: bool | None = None,
+    column_names: Iterable[str] | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    text_unit: str | None = None,
+    skip_bad_rows: bool = False,
     id_fields: Iterable[str] | None = None,
+    filter: Callable[[dict[str, Any]], object] | str | None = None,
+    map: Callable[[dict[str, Any]], Mapping[str, Any]] | str | None = None,
+    columns: Iterable[str] | None = None,
+    schema: pa.Schema | Mapping[str, Any] | None = None,
+    validation: float | None = None,
+    deduplicate: bool = False,
     workers: int | None = None,
+    executor: Executor | None = None,
     shard_size: int | str = SHARD_SIZE,
     version: str | int | None = None,
     append: bool = False,
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
-) -> Dataset:
-    """Convert JSONL, Parquet or Arrow data to a dataset, and open it.
+) -> Any:
+    """Convert data to a dataset, and open it. With splits, give a dict of datasets by name.
+
+    Any number of processes may make the same call. They share the work, and all return once it is
+    committed. A rerun keeps what an earlier run has finished.
 
     Args:
-        source: A file, folder, glob, URL or Arrow table, or a list of these.
+        source: A file, folder, glob, URL or Arrow table, or a list of these; a `Builder` or its
+            file; a Hugging Face dataset or builder; or a dict of sources by split.
         out: The dataset's folder or URL. It must be empty, unless an option says what to do.
         tokenizer: "bytes", or a Hugging Face name, folder or tokeniser. It replaces the text with
             a column `input_ids`, which ends in the end token.
@@ -50,63 +69,57 @@ def convert(
         keep_text: Store the text beside its tokens.
         eos_token: The end token's text or id, in place of the tokeniser's own.
         pad_token: The pad token's text or id. By default the tokeniser's own, else the end token.
+        chat_field: Tokenise this field's turns as a chat, in place of a text.
+        chat_template: A Jinja file or "chatml", in place of the tokeniser's own.
+        train_on: The tokens of a chat that get labels: "assistant" or "all".
+        format: Read the files as this, such as "csv", whatever they seem to be.
+        header: Whether a CSV file's first row names its columns.
+        column_names: Names for a CSV file's columns.
+        delimiter: The character between a CSV file's cells.
+        encoding: That of text files which are not UTF-8.
+        text_unit: What makes a sample of a text file: a "line", a "paragraph" or the "file".
+        skip_bad_rows: Set rows that cannot be converted aside in a file, and go on.
         id_fields: Take each record's id from these fields rather than from all of them.
+        filter: Keep only the records for which this function is true.
+        map: A function that returns a new record for each one that is kept.
+        columns: Store only these, beside any tokens.
+        schema: Types for some or all columns, as an Arrow schema or a dict.
+        validation: Put this share of the samples, chosen by id, in a split of that name.
+        deduplicate: Of samples with equal ids, keep only the first.
         workers: The number of processes; by default one a core. It does not change the output.
+        executor: Run the work there instead, `workers` tasks at a time if that is given.
         shard_size: The largest size of a shard before compression.
         version: Add a version of this name, and keep the others.
         append: Put the newest version's samples before these.
         overwrite: Replace the dataset once the new one is whole; with `version`, only that name.
         progress: Called now and then with the bytes of input done and the bytes in all.
     """
-    if tokenizer is None and (keep_text or {text_field, eos_token, pad_token} != {None}):
-        raise UsageError(
-            "The text field, keep_text and the end and pad tokens apply only when tokenising. "
-            "Pass --tokenizer (tokenizer=) too, or leave them out."
-        )
-    workers = pool.cores() if workers is None else options.whole("workers", workers)
-    if multiprocessing.current_process().daemon:  # Such a process may not have children.
-        workers = 1
-    store = open_store(out)
-    sources = find_sources(source, store)
-    output = Output(store, Intent.of(version, append, overwrite))
-    tokenizing = None
-    if tokenizer is not None:
-        text_field = "text" if text_field is None else text_field
-        tokenizing = load_tokenizer(tokenizer, eos_token, pad_token, text_field, keep_text)
-    size = shard_size_of(shard_size)
-    task = Task(output.target, size, id_field_names(id_fields), tokenizing)
-
-    advance = _meter(sum(each.size for each in sources), progress)
-    made_with = {"text_field": text_field, "id_fields": task.id_fields}
-    results = pool.run_units(task, list(cut_units(sources)), workers, advance)
-    with output.aborting_on_error(), closing(results):
-        output.finish(
-            _collect(results, output), made_with, tokenizing.facts if tokenizing else None
-        )
-    return open_dataset(out, version=version)
-
-
-def _collect(results: Iterable[Converted], output: Output) -> pa.StructType:
-    """Hand the units' shards to `output`, and return the type of all their samples."""
-    kind = pa.struct([])
-    for converted in results:
-        try:
-            kind = unify(kind, converted.kind, exact=False)
-        except InputError as error:
-            raise InputError(f"{converted.source} or a file after it: {error}") from None
-        for shard in converted.shards:
-            output.add(shard)
-    return kind
-
-
-def _meter(total: int, progress: Callable[[int, int], None] | None) -> Callable[[float], None]:
-    done = 0.0
-
-    def advance(size: float) -> None:
-        nonlocal done
-        done += size
-        if progress:
-            progress(min(total, round(done)), total)
-
-    advance(0)
-    return advance
+    tokens = TokenOptions.of(
+        tokenizer=tokenizer,
+        text_field=text_field,
+        keep_text=keep_text,
+        eos_token=eos_token,
+        pad_token=pad_token,
+        chat_field=chat_field,
+        chat_template=chat_template,
+        train_on=train_on,
+    )
+    reading = Reading.of(
+        format=format,
+        header=header,
+        column_names=column_names,
+        delimiter=delimiter,
+        encoding=encoding,
+        text_unit=text_unit,
+        skip_bad_rows=skip_bad_rows,
+    )
+    steps = Steps.of(id_fields, filter, map, columns, schema, skip_bad_rows)
+    intent = Intent.of(version, append, overwrite)
+    order = Order.of(intent, steps, shard_size, validation, deduplicate)
+    means = Means.of(workers, executor, progress)
+    root = open_store(out)
+    inputs = find_inputs(source, root, reading)
+    job = Job(inputs, root, order, Recipe(inputs, tokens, order.settings(reading)))
+    job.run(means)
+    opened = {name: open_dataset(out, split=name or None, version=version) for name in job.splits}
+    return opened.get(WHOLE, opened)

@@ -9,28 +9,34 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardfmt.converters.arrow import ColumnarFile, Share, Slice, schema_only, unreadable
-from shardfmt.converters.source import File
+from shardfmt.converters.parsing.streams import Content
+from shardfmt.converters.reading import Reading
+from shardfmt.errors import RecordError
 from shardfmt.format.arrays import split_list
+from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 
-_BATCH_SIZE = 2**20
+_BATCH_SIZE, _LARGEST_BATCH = 2**20, 2**24
 
 
-def parquet_file(file: File) -> ColumnarFile:
+def parquet_file(content: Content, reading: Reading) -> ColumnarFile:
+    file = content.file
+    if not content.is_plain:
+        return ColumnarFile(content.recognised(), _read, file.size)
     try:
         with file.open() as stream:
             size, unit = sum(_group_sizes(pq.read_metadata(stream))), _int96_unit(stream)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise unreadable(file, error) from None
-    return ColumnarFile(file, functools.partial(_read, int96_unit=unit), size)
+    return ColumnarFile(content.recognised(), functools.partial(_read, int96_unit=unit), size)
 
 
-def _read(stream: BinaryIO, share: Share, int96_unit: str) -> Iterator[Slice]:
+def _read(stream: BinaryIO, share: Share, int96_unit: str | None = None) -> Iterator[Slice]:
     reader = pq.ParquetFile(
         stream,
         buffer_size=_BATCH_SIZE,  # Otherwise a whole row group is read at once.
         pre_buffer=False,
         page_checksum_verification=True,
-        coerce_int96_timestamp_unit=int96_unit,
+        coerce_int96_timestamp_unit=int96_unit or _int96_unit(stream),
     )
     yield schema_only(reader.schema_arrow)
     sizes = _group_sizes(reader.metadata)
@@ -38,8 +44,7 @@ def _read(stream: BinaryIO, share: Share, int96_unit: str) -> Iterator[Slice]:
     for group, size in enumerate(sizes):
         count = reader.metadata.row_group(group).num_rows
         ours, row = share.rows(start, start + size, total, count), 0
-        step = max(1, min(8192, count * _BATCH_SIZE // size))
-        for batch in reader.iter_batches(step, [group], use_threads=False) if ours else ():
+        for batch in _batches(reader, group) if ours else ():
             low, high = max(row, ours.start), min(row + len(batch), ours.stop)
             if low < high:
                 done = share.done(start + size * high / count, total)
@@ -48,6 +53,25 @@ def _read(stream: BinaryIO, share: Share, int96_unit: str) -> Iterator[Slice]:
             if row >= ours.stop:
                 break
         start, first = start + size, first + count
+
+
+def _batches(reader: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
+    """A group's size counts a repeated value once, so its rows may be far larger than it says."""
+    facts = reader.metadata.row_group(group)
+    if (size := max(1, facts.total_byte_size)) > 2 * facts.num_rows * MAX_SAMPLE_SIZE:
+        raise RecordError(TOO_LARGE)
+    step = max(1, min(8192, facts.num_rows * _BATCH_SIZE // size))
+    if min(step, facts.num_rows) * size > 2 * MAX_SAMPLE_SIZE:
+        step = _fitting(step, next(reader.iter_batches(min(step, 8), [group], use_threads=False)))
+    for batch in reader.iter_batches(step, [group], use_threads=False):
+        yield batch
+        reader.reader.set_batch_size(_fitting(step, batch))
+
+
+def _fitting(most: int, batch: pa.RecordBatch) -> int:
+    """How many rows like these to read at once."""
+    rows: int = len(batch) * _LARGEST_BATCH // max(1, batch.get_total_buffer_size())
+    return max(1, min(most, rows))
 
 
 def _group_sizes(metadata: pq.FileMetaData) -> list[int]:

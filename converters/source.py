@@ -1,12 +1,24 @@
 """What every kind of input provides."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import pyarrow as pa
 
+from shardfmt.storage.remote import RemoteStore
 from shardfmt.storage.store import Store
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A record that was set aside."""
+
+    place: str
+    reason: str
+    text: str
+    """The record as its source has it. Bytes that are not UTF-8 are written as escapes."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,10 @@ class Chunk:
     """Says where a record came from, such as "a.jsonl, line 12"."""
     done: float
     """The share of the piece that has been read, for the progress bar."""
+    bad: Sequence[BadRow] = ()
+    """The rows among these that could not be read, if the user chose to skip such rows."""
+    originals: Sequence[dict[str, Any]] | None = None
+    """The records as Python values, if they were. These keep each object's own keys, in order."""
 
 
 class Piece(Protocol):
@@ -35,6 +51,10 @@ class Source(Protocol):
     def size(self) -> int:
         """Its bytes, as a measure of the work."""
 
+    @property
+    def identity(self) -> str | None:
+        """A short text that changes when the source does; None if there is no telling."""
+
     def split(self, count: int) -> list[Piece]:
         """Up to `count` pieces of about equal size, in order."""
 
@@ -44,6 +64,7 @@ class File:
     store: Store
     """Opened at the file itself."""
     size: int
+    identity: str | None
 
     @property
     def shown(self) -> str:
@@ -51,3 +72,34 @@ class File:
 
     def open(self) -> BinaryIO:
         return self.store.open("")
+
+
+def probe(store: Store, size: int) -> tuple[File, bytes]:
+    """The file at `store` and its first `size` bytes, for one request."""
+    if isinstance(store, RemoteStore):
+        reply = store.get("", 0, size)
+        identity = reply.version and f"{store.location} {reply.total} {reply.version}"
+        return File(store, reply.total, identity), reply.data
+    with store.open("") as stream:
+        facts = os.fstat(stream.fileno())
+        identity = f"{os.path.realpath(stream.name)} {facts.st_size} {facts.st_mtime_ns}"
+        return File(store, facts.st_size, identity), stream.read(size)
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """What the sources that read one file have in common."""
+
+    file: File
+
+    @property
+    def name(self) -> str:
+        return self.file.shown
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+    @property
+    def identity(self) -> str | None:
+        return self.file.identity

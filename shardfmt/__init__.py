@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError, UsageError
 
 if TYPE_CHECKING:
+    from shardfmt.converters.builder import Builder
     from shardfmt.converters.convert import convert
     from shardfmt.plan.layouts import Pack, Pad
     from shardfmt.plan.mix import Mix
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from shardfmt.storage.cache import Cache
     from shardfmt.stream.dataset import StreamingDataset
     from shardfmt.stream.loader import StreamingDataLoader
-    from shardfmt.stream.loss import lm_loss
+    from shardfmt.stream.models.lm_collator import LMCollator
+    from shardfmt.stream.models.loss import global_count, lm_loss, masked_loss, real_mask
+    from shardfmt.stream.models.model_check import check_model
     from shardfmt.write.gc import gc
     from shardfmt.write.merge import merge
     from shardfmt.write.writer import Writer
@@ -25,10 +28,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Builder",
     "Cache",
     "DamageError",
     "Dataset",
     "InputError",
+    "LMCollator",
     "Mix",
     "Pack",
     "Pad",
@@ -38,29 +43,39 @@ __all__ = [
     "StreamingDataset",
     "UsageError",
     "Writer",
+    "check_model",
     "convert",
     "gc",
+    "global_count",
     "lm_loss",
+    "masked_loss",
     "merge",
     "open",
+    "real_mask",
     "versions",
 ]
 
 # Imported on first use: torch takes seconds to load, and only streaming needs it.
 _MODULES = {
+    "Builder": "converters.builder",
     "Cache": "storage.cache",
     "Dataset": "read.dataset",
+    "LMCollator": "stream.models.lm_collator",
     "Mix": "plan.mix",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",
     "StreamingDataLoader": "stream.loader",
     "StreamingDataset": "stream.dataset",
     "Writer": "write.writer",
+    "check_model": "stream.models.model_check",
     "convert": "converters.convert",
     "gc": "write.gc",
-    "lm_loss": "stream.loss",
+    "global_count": "stream.models.loss",
+    "lm_loss": "stream.models.loss",
+    "masked_loss": "stream.models.loss",
     "merge": "write.merge",
     "open": "read.dataset",
+    "real_mask": "stream.models.loss",
     "versions": "read.opening",
 }
 

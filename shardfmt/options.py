@@ -52,6 +52,9 @@ def names(name: str, value: str | Iterable[str] | None) -> tuple[str, ...] | Non
 
 def quoted(items: Iterable[str], most: int = 12) -> str:
     """Names for a message: quoted, with control characters escaped, and not too many."""
-    listed = list(items)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(map(repr, listed[:most])) + more if listed else "none"
+    return first_few(list(map(repr, items)), most) or "none"
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more

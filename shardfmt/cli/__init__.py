@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from shardfmt import __version__
-from shardfmt.cli import cache, cat, convert, inspect, plan, verify, versions
+from shardfmt.cli import cache, cat, convert, export, inspect, plan, verify, versions
 from shardfmt.cli.display import say
 from shardfmt.errors import ShardfmtError
 
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 for _command in (
     *(convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan),
-    *(versions.versions, versions.merge, versions.gc),
+    *(export.export, versions.versions, versions.merge, versions.gc),
 ):
     app.command(no_args_is_help=True)(_command)
 app.command()(cache.cache)

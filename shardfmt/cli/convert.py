@@ -1,16 +1,22 @@
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shardfmt.cli.arguments import Append, NewVersion, Out, Overwrite
 from shardfmt.cli.display import counted, progress_bar, say, size
+from shardfmt.errors import StorageError, UsageError
+
+_AGAIN = "Pass --overwrite to convert again."
 
 
 def convert(
     sources: Annotated[
         list[str],
         Argument(
-            metavar="SOURCE...", help="JSONL, Parquet or Arrow files, folders, globs or URLs."
+            metavar="SOURCE...",
+            help="Files, folders, globs, URLs, - for input, or a builder's .py.",
         ),
     ],
     out: Out,
@@ -30,9 +36,63 @@ def convert(
     pad_token: Annotated[
         str | None, Option(metavar="TOKEN", help="The token to pad with: text or id.")
     ] = None,
+    chat_field: Annotated[
+        str | None, Option(metavar="FIELD", help="Tokenise this field's turns as a chat.")
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A Jinja file, or 'chatml'.  [default: the tokeniser's own]"),
+    ] = None,
+    train_on: Annotated[
+        str, Option(metavar="WHAT", help="The tokens of a chat that get labels: assistant or all.")
+    ] = "assistant",
+    format: Annotated[
+        str | None,
+        Option(metavar="NAME", help="jsonl, json, csv, tsv, text, parquet, arrow, tar or mds."),
+    ] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether a CSV file's first row is names.")
+    ] = None,
+    column_names: Annotated[
+        str | None, Option(metavar="A,B,...", help="Names for the columns of a CSV file.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, Option(metavar="CHAR", help="What separates a CSV file's cells, or 'tab'.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The encoding of text files.  [default: utf-8]")
+    ] = None,
+    text_unit: Annotated[
+        str | None,
+        Option(metavar="UNIT", help="A text file's sample: line (default), paragraph or file."),
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Set bad rows aside in a file, and go on.")
+    ] = False,
     id_field: Annotated[
         list[str] | None,
         Option(metavar="FIELD", help="Take ids from this field instead of all. Can be repeated."),
+    ] = None,
+    filter: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Keep the records for which this is true.")
+    ] = None,
+    map: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="A function that returns each new record.")
+    ] = None,
+    columns: Annotated[
+        str | None, Option(metavar="A,B,...", help="Store only these, beside any tokens.")
+    ] = None,
+    schema: Annotated[
+        str | None, Option(metavar="A=TYPE,...", help="Types for columns, such as n=int32.")
+    ] = None,
+    validation: Annotated[
+        float | None, Option(metavar="SHARE", help="Hold out this share of the samples, by id.")
+    ] = None,
+    deduplicate: Annotated[
+        bool, Option("--deduplicate", help="Of samples with equal ids, keep only the first.")
+    ] = False,
+    dask: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on the cluster of this Dask scheduler.")
     ] = None,
     workers: Annotated[
         int | None, Option(metavar="N", help="Processes to use.  [default: one a core]")
@@ -47,9 +107,18 @@ def convert(
 ) -> None:
     """Convert files to a dataset, tokenising them if asked."""
     from shardfmt.converters.convert import convert as run
+    from shardfmt.converters.user_code import parse_reference
     from shardfmt.write.shards import SHARD_SIZE
 
-    with progress_bar("Converting") as progress:
+    in_bytes = not any(parse_reference(source) for source in sources)
+    with _executor(dask) as executor, progress_bar("Converting", in_bytes) as show:
+        has_worked = False
+
+        def progress(done: int, total: int) -> None:
+            nonlocal has_worked
+            has_worked = True
+            show(done, total)
+
         data = run(
             sources,
             out,
@@ -58,21 +127,77 @@ def convert(
             keep_text=keep_text,
             eos_token=_token(eos_token),
             pad_token=_token(pad_token),
+            chat_field=chat_field,
+            chat_template=chat_template,
+            train_on=train_on,
+            format=format,
+            header=header,
+            column_names=None if column_names is None else column_names.split(","),
+            delimiter=delimiter,
+            encoding=encoding,
+            text_unit=text_unit,
+            skip_bad_rows=skip_bad_rows,
             id_fields=id_field or None,
+            filter=filter,
+            map=map,
+            columns=None if columns is None else columns.split(","),
+            schema=None if schema is None else _types(schema),
+            validation=validation,
+            deduplicate=deduplicate,
             workers=workers,
+            executor=executor,
             shard_size=shard_size or SHARD_SIZE,
             version=version,
             append=append,
             overwrite=overwrite,
             progress=progress,
         )
+    if not has_worked and (version is not None or not append):  # A repeated append has warned.
+        advice = "Under a launcher, --overwrite keeps it too." if overwrite else _AGAIN
+        say(f"Nothing was converted: the same call has made this dataset already. {advice}")
+    for dataset in data.values() if isinstance(data, dict) else [data]:
+        _sum_up(dataset)
+
+
+def _sum_up(data: Any) -> None:
+    from shardfmt.format.history import conversions
+
     manifest = data._reader.manifest
     parts = [counted(len(data), "sample")]
     if manifest.tokenizer and (tokens := manifest.lists.get(manifest.tokenizer.column)):
         parts.append(counted(tokens.tokens, "token"))
     stored = size(sum(shard.size for shard in manifest.shards))
     parts.append(f"{stored} in {counted(len(manifest.shards), 'shard')}")
+    dropped = made.dropped if (made := conversions(manifest)[-1]) else {}
+    nouns = {"filtered": "filtered record", "duplicates": "duplicate", "bad_rows": "bad row"}
+    parts += [f"without {counted(count, nouns.get(why, why))}" for why, count in dropped.items()]
     say(f"{data._reader.store.location}: {', '.join(parts)}")
+
+
+@contextmanager
+def _executor(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--dask needs Dask.\nRun `pip install 'dask[distributed]'`.") from None
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        yield client.get_executor()
+
+
+def _types(text: str) -> dict[str, str]:
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    if not all(name for name, _, _ in pairs):
+        raise UsageError(
+            f"--schema takes NAME=TYPE,..., such as n=int32,v=list<float32>, not {text!r}."
+        )
+    return {name: kind.strip() for name, _, kind in pairs}
 
 
 def _token(text: str | None) -> str | int | None:

@@ -39,19 +39,19 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def progress_bar(action: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(action: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Gives a function of the bytes done and the bytes in all. Shows nothing when piped."""
     if not (sys.stdout.isatty() and sys.stderr.isatty()):
         yield lambda done, total: None
         return
     from rich import console, progress
 
+    counts = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     with progress.Progress(
         action,
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *(counts if in_bytes else [progress.MofNCompleteColumn()]),
         progress.TimeRemainingColumn(),
         "left",
         console=console.Console(stderr=True),

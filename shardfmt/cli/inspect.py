@@ -1,6 +1,8 @@
 import json
 import sys
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from shardfmt.cli.arguments import AsJson, Folder, Split, Version
 from shardfmt.cli.display import counted, say, say_table, size
@@ -9,13 +11,22 @@ _BAR_WIDTH = 40
 
 
 def inspect(
-    folder: Folder, split: Split = None, version: Version = None, as_json: AsJson = False
+    folder: Folder,
+    split: Split = None,
+    version: Version = None,
+    as_json: AsJson = False,
+    duplicates: Annotated[
+        bool, Option("--duplicates", help="Count repeated ids. This reads the whole dataset.")
+    ] = False,
 ) -> None:
     """Show a dataset's columns, sizes and lengths."""
+    from shardfmt.read.dataset import open as open_dataset
     from shardfmt.read.facts import facts_of
-    from shardfmt.read.opening import open_reader
 
-    facts = facts_of(open_reader(folder, split, version=version))
+    data = open_dataset(folder, split=split, version=version)
+    facts = facts_of(data._reader)
+    if duplicates:
+        facts["duplicates"] = data._ids.duplicates()
     if as_json:
         print(json.dumps(facts, indent=2))
         return
@@ -29,6 +40,12 @@ def inspect(
     if tokenizer := facts["tokenizer"]:
         text = "{name} ({vocab_size:,} ids, end token {eos_id}, pad token {pad_id})"
         rows.append(("Tokeniser", text.format(**tokenizer)))
+    if trained := facts.get("trained"):
+        about = "" if trained["exact"] else "about "
+        rows.append(("Trained", f"{about}{trained['share']:.1%} of the chats' tokens"))
+    if repeats := facts.get("duplicates"):
+        text = f"{counted(repeats['samples'], 'sample')}, repeating {counted(repeats['ids'], 'id')}"
+        rows.append(("Duplicates", text if repeats["samples"] else "none"))
     say_table(rows)
     say("\nColumns")
     say_table(list(facts["columns"].items()), "  ")

@@ -45,6 +45,9 @@ def plan(
     by: Annotated[
         str, Option(metavar="UNIT", help="What the weights mean: samples, tokens or repeats.")
     ] = "samples",
+    store: Annotated[
+        bool, Option("--store", help="Keep the count of rows beside the dataset, for all ranks.")
+    ] = False,
     split: Split = None,
     version: Version = None,
     as_json: AsJson = False,
@@ -87,10 +90,14 @@ def plan(
     feed = Feed([open_reader(each, split, None, version) for each in folders], mix, layout, order)
     share = cluster.share(feed.blend, Position(), *without_replicas(0, world_size, replication))
     summary = feed.summary(share)
+    stored = feed.store_plans() if store else []
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
         say_table(_lines(summary, shuffle))
+    if store:
+        done = f"Stored {', '.join(stored)}" if stored else "Nothing to store: totals suffice here."
+        say(done, error=as_json)
     if message := warning(feed.blend, share):
         say(f"Warning: {message}", error=True)
 

@@ -7,6 +7,8 @@ from all the values, and values that share no type are kept as JSON.
 import datetime
 import decimal
 import uuid
+from collections.abc import Sequence, Sized
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -54,6 +56,14 @@ def from_values(name: str, values: list[Any]) -> pa.Array:
         raise RecordError(f"{name!r} {error}", error.row) from None
 
 
+def from_texts(texts: Sequence[str]) -> pa.Array:
+    """Raises `UnicodeError` for half of a surrogate pair."""
+    if all(map(str.isascii, texts)):
+        return _strings(texts, "".join(texts).encode(), pa.string())
+    encoded = list(map(str.encode, texts))
+    return _strings(encoded, b"".join(encoded), pa.string())
+
+
 def _build(values: list[Any], depth: int) -> pa.Array:
     kinds = set(map(type, values))
     nulls = np.array([value is None for value in values]) if type(None) in kinds else None
@@ -62,7 +72,9 @@ def _build(values: list[Any], depth: int) -> pa.Array:
     if not kinds:
         array = pa.nulls(len(values))
     elif kinds <= {int, float}:
-        array = _numbers(values, kinds)
+        array = _numbers(values, kinds, nulls)
+    elif kinds in ({str}, {bytes}, {bool}):
+        array = _plain(values, kinds.pop(), nulls)
     elif kinds == {np.ndarray}:
         array = _arrays(values, nulls, depth)
     elif kinds <= {list, np.ndarray}:
@@ -74,7 +86,41 @@ def _build(values: list[Any], depth: int) -> pa.Array:
     return _json(values, depth) if array is None else array
 
 
-def _numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
+def _plain(values: list[Any], kind: type, nulls: arrays.Array | None) -> pa.Array | None:
+    # Not `pa.array`: its first call imports pandas, which costs as much as 20 MB of records.
+    if nulls is not None:
+        values = [kind() if value is None else value for value in values]
+    if kind is bool:
+        return _with_nulls(arrays.from_numpy(np.array(values, bool)), nulls)
+    if kind is bytes:
+        return _with_nulls(_strings(values, b"".join(values), pa.binary()), nulls)
+    try:
+        return _with_nulls(from_texts(values), nulls)
+    except UnicodeError:
+        return None
+
+
+def _strings(values: Sequence[Sized], joined: bytes, kind: pa.DataType) -> pa.Array:
+    offsets = arrays.offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+    is_large = offsets[-1] >= 2**31
+    buffers = [offsets if is_large else offsets.astype(np.int32), joined]
+    kind = types.with_large_offsets(kind) if is_large else kind
+    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
+
+
+def _with_nulls(array: pa.Array, nulls: arrays.Array | None) -> pa.Array:
+    if nulls is None:
+        return array
+    valid = arrays.from_numpy(~nulls).buffers()[1]
+    return pa.Array.from_buffers(array.type, len(array), [valid, *array.buffers()[1:]])
+
+
+def _numbers(values: list[Any], kinds: set[type], nulls: arrays.Array | None) -> pa.Array | None:
+    if len(kinds) == 1:
+        filled = values if nulls is None else [0 if value is None else value for value in values]
+        with suppress(OverflowError):
+            numbers = np.fromiter(filled, np.int64 if int in kinds else np.float64, len(filled))
+            return _with_nulls(arrays.from_numpy(numbers), nulls)
     for kind in [pa.float64()] if float in kinds else [pa.int64(), pa.uint64()]:
         try:
             return pa.array(values, kind)  # It refuses integers that the type would change.

@@ -5,6 +5,7 @@ a time; only JSON columns and decimals take a loop over their values.
 """
 
 import decimal
+import functools
 import struct
 from typing import Any
 
@@ -45,7 +46,7 @@ def _encode(array: pa.Array) -> pa.Array:
         return pa.concat_arrays([_encode(child) for child in children]).take(places)
     encoded = _encode_valid(array)
     if array.null_count:
-        return pc.if_else(array.is_valid(), encoded, pa.scalar(None, _BYTES))
+        return pc.if_else(array.is_valid(), encoded, pa.nulls(1, _BYTES)[0])
     return encoded
 
 
@@ -60,20 +61,19 @@ def _encode_valid(array: pa.Array) -> pa.Array:
         return _encode(array.storage)
     if pt.is_struct(kind):
         fields = sorted(arrays.split_struct(array).items(), key=lambda field: field[0])
-        pairs = [_join(_encode_one(key), _encode(values)).fill_null(b"") for key, values in fields]
+        pairs = [part for key, values in fields for part in _pair(key, values)]
         return _join(_tagged(np.full(len(array), ord("{"))), *pairs, b"}")
     if types.is_list(kind) or pt.is_map(kind):
         lengths, items = arrays.split_list(array)
         if pt.is_map(kind):
             keys, values = map(_encode, arrays.split_struct(items).values())
-            encoded = _join(_head(b"l", 2), keys, values.fill_null(_NULL))
+            encoded = _join(_head(b"l", 2), keys, _filled(values, _NULL))
         else:
-            encoded = _encode(items).fill_null(_NULL)
+            encoded = _filled(_encode(items), _NULL)
         offsets = _offsets(encoded)[arrays.offsets_of(lengths)]
         return _join(_tagged(ord("l"), lengths), arrays.binary(offsets, encoded.buffers()[2]))
     if types.is_text(kind) or types.is_bytes(kind):
-        lengths = arrays.to_numpy(pc.binary_length(array))
-        return _join(_tagged(ord("s" if types.is_text(kind) else "b"), lengths), array.cast(_BYTES))
+        return _join(*_string_parts(array))
     if pt.is_boolean(kind):
         return _tagged(np.where(arrays.to_numpy(array), ord("T"), ord("F")))
     if pt.is_integer(kind):
@@ -85,6 +85,18 @@ def _encode_valid(array: pa.Array) -> pa.Array:
     if pt.is_temporal(kind) and not pt.is_interval(kind):
         return _moments(array)
     raise InputError(f"values of type {kind} cannot be stored. Cast them to another type.")
+
+
+def _pair(key: str, values: pa.Array) -> list[pa.Array | bytes]:
+    """The parts of a field's encoding. Each join copies them, so long texts go in unjoined."""
+    if not values.null_count and len(values) and types.is_text(values.type):
+        return [_encode_one(key), *_string_parts(values)]
+    return [_filled(_join(_encode_one(key), _encode(values)), b"")]
+
+
+def _string_parts(array: pa.Array) -> list[pa.Array]:
+    tag = ord("s" if types.is_text(array.type) else "b")
+    return [_tagged(tag, arrays.to_numpy(pc.binary_length(array))), array.cast(_BYTES)]
 
 
 def _integers(values: arrays.Array) -> pa.Array:
@@ -161,8 +173,18 @@ def _tagged(tags: int | arrays.Array, *columns: arrays.Array) -> pa.Array:
 
 
 def _join(*parts: pa.Array | bytes) -> pa.Array:
-    typed = [pa.scalar(part, _BYTES) if isinstance(part, bytes) else part for part in parts]
-    return pc.binary_join_element_wise(*typed, pa.scalar(b"", _BYTES))
+    typed = [_scalar(part) if isinstance(part, bytes) else part for part in parts]
+    return pc.binary_join_element_wise(*typed, _scalar(b""))
+
+
+def _filled(encoded: pa.Array, filler: bytes) -> pa.Array:
+    return pc.coalesce(encoded, _scalar(filler)) if encoded.null_count else encoded
+
+
+@functools.lru_cache(256)
+def _scalar(data: bytes) -> pa.Scalar:
+    # Not `pa.scalar`: its first call imports pandas.
+    return arrays.binary(np.array([0, len(data)], np.int64), pa.py_buffer(data))[0]
 
 
 def _offsets(encoded: pa.Array) -> arrays.Ints:

@@ -8,8 +8,11 @@ import pyarrow as pa
 
 from shardfmt.errors import DamageError, StorageError
 from shardfmt.format.checksums import digest
+from shardfmt.format.types import LOSS_MASK
 
 FORMAT = 1
+MASKED_FORMAT = 2
+"""The same with a loss mask, which a reader of format 1 would ignore and train on everything."""
 
 FILE_PATTERN = r"shards/[0-9a-f]{32}\.arrows\.zst|index/[0-9a-f]{32}\.index"
 
@@ -92,6 +95,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def samples(self) -> int:
         return sum(shard.samples for shard in self.shards)
 
+    @property
+    def format(self) -> int:
+        return MASKED_FORMAT if LOSS_MASK in self.lists else FORMAT
+
     def indexes(self) -> list[str]:
         lengths = (name for part in self.lengths for name in part.columns.values())
         return list(dict.fromkeys([*self.runs, *lengths]))
@@ -124,7 +131,8 @@ def encode_manifest(manifest: Manifest | None) -> bytes:
     for shard in shards:
         shard["schema"] = schemas[shard["schema"]]
         shard["index_checksum"] = f"{shard['index_checksum']:016x}"
-    return _sealed({"format": FORMAT, **fields, "shard_schemas": list(schemas), "shards": shards})
+    fields |= {"shard_schemas": list(schemas), "shards": shards}
+    return _sealed({"format": manifest.format, **fields})
 
 
 def decode_manifest(data: bytes, place: str) -> Manifest | None:
@@ -138,10 +146,11 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise damaged("it is not a JSON object") from None
     number = fields.get("format", FORMAT)
-    unknown = f"has format version {number!r}, but this release of shardfmt reads version {FORMAT}"
+    is_known = number in (FORMAT, MASKED_FORMAT)
+    unknown = f"has format version {number!r}, but this release of shardfmt reads versions 1 and 2"
     if data[:_HEAD_SIZE] != _HEAD % digest(data[_HEAD_SIZE:]).encode():
-        raise damaged("it does not match its checksum" + (f", and {unknown}" * (number != FORMAT)))
-    if number != FORMAT:
+        raise damaged("it does not match its checksum" + (f", and {unknown}" * (not is_known)))
+    if not is_known:
         raise StorageError(f"{place} {unknown}.\nUpgrade shardfmt.")
     if fields.get("removed"):
         return None
@@ -153,6 +162,9 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
         manifest = msgspec.convert(fields, Manifest)
         for schema in (manifest.schema, *schemas):
             decode_schema(schema)
+        # A sample's id takes 16 bytes, and zstd makes at most 2**15 of one.
+        if any(s.index_size > s.size or s.samples > s.size * 2**11 for s in manifest.shards):
+            raise ValueError("a shard claims more than its size allows")
         if sum(part.samples for part in manifest.lengths) != manifest.samples:
             raise ValueError("its shards and its lengths cover different samples")
     except (LookupError, TypeError, ValueError, OSError) as error:

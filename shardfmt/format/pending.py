@@ -7,9 +7,14 @@ import re
 from dataclasses import dataclass
 
 from shardfmt.format.checksums import digest
+from shardfmt.storage.local import DRAFT_PATTERN
 
 CLAIMS, PARTS, SWEEPS = "pending/claims", "pending/parts", "pending/sweeps"
-PATTERN = r"pending/(claims|parts|sweeps)/[0-9a-f]{16}[0-9a-f/-]*(\.json)?"
+CONVERSIONS = "pending/conversions"
+PATTERN = (
+    r"pending/(claims|parts|sweeps|conversions)/[0-9a-f]{16}[0-9a-z/-]*"
+    rf"(\.(json|jsonl|member|lease|done|error)|{DRAFT_PATTERN})?"
+)
 
 _JOB = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}-(\d+)")
 

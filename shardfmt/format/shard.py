@@ -153,11 +153,23 @@ def decode(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
 
     It takes few calls into Arrow, since each hands the GIL to the training loop and back.
     """
-    if schema is not None:
-        data, raw_size = _stored_frame(schema) + data, len(schema) + raw_size
-    table = pa.ipc.open_stream(pa.decompress(data, raw_size, codec="zstd")).read_all()
+    table = pa.ipc.open_stream(_decompressed(data, raw_size, schema or b"")).read_all()
     table.validate()
     return table
+
+
+def _decompressed(data: bytes, raw_size: int, head: bytes) -> pa.Buffer:
+    if len(data) < _WORTHWHILE * raw_size:
+        data = _stored_frame(head) + data if head else data
+        return pa.decompress(data, len(head) + raw_size, codec="zstd")
+    # Copying such data behind its head would take as long as decompressing it.
+    raw = pa.allocate_buffer(len(head) + raw_size)
+    view = memoryview(raw).cast("B")
+    view[: len(head)] = head
+    frames = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    if frames.readinto(view[len(head) :]) != raw_size or frames.read(1):
+        raise ValueError("it does not have the size that its index says")
+    return raw
 
 
 def _stored_frame(raw: bytes) -> bytes:

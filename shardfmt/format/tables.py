@@ -10,6 +10,9 @@ from shardfmt.format import arrays
 
 Table = dict[str, arrays.Array]
 
+MAX_TABLE_SIZE = 2**31
+"""Before compression. The lengths of the largest shard's samples take less."""
+
 
 def encode_table(table: Mapping[str, arrays.Array]) -> bytes:
     narrow = {
@@ -24,9 +27,17 @@ def encode_table(table: Mapping[str, arrays.Array]) -> bytes:
 
 
 def decode_table(data: bytes) -> Table:
-    """The columns, each in the unsigned type that it was stored in."""
-    batch = pa.ipc.open_stream(zstandard.decompress(data)).read_next_batch()
+    """The columns, each in the unsigned type that it was stored in. Raises `ValueError`."""
+    if not 0 <= (size := zstandard.frame_content_size(data)) <= MAX_TABLE_SIZE:
+        raise ValueError("it claims a table of more than 2 GiB, or of no known size")
+    reader = pa.ipc.open_stream(zstandard.decompress(data))
+    if not all(pa.types.is_unsigned_integer(field.type) for field in reader.schema):
+        raise ValueError("its table holds more than whole numbers")
+    if (batch := next(iter(reader), None)) is None:
+        raise ValueError("its table is missing")
     batch.validate()
+    if batch.nbytes > size or any(column.null_count for column in batch.columns):
+        raise ValueError("its table holds nulls, or more than its size allows")
     return {name: arrays.to_numpy(batch[name]) for name in batch.schema.names}
 
 

@@ -13,6 +13,8 @@ from shardfmt.errors import InputError
 ID = "__id__"
 INDEX = "__index__"
 ID_TYPE = pa.binary(16)
+LOSS_MASK = "__loss_mask__"
+"""A column with a flag for each token: whether to train on it."""
 
 JSON = pa.opaque(pa.large_string(), "json", "shardfmt")
 """Values that share no Arrow type, each kept exactly as JSON text."""
@@ -162,6 +164,15 @@ def unify(a: pa.DataType, b: pa.DataType, *, exact: bool = True, path: str = "")
         f"{path!r} holds both {describe(a)} and {describe(b)} values, which cannot share a "
         "column. Give them one type, or two names."
     )
+
+
+def writes_as_json(kind: pa.DataType) -> bool:
+    """Whether JSON keeps its values, with arrays as nested lists and maps as lists of pairs."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return writes_as_json(kind.storage_type)
+    if pt.is_nested(kind):
+        return all(writes_as_json(kind.field(number).type) for number in range(kind.num_fields))
+    return _fits_json(kind)
 
 
 def too_many_columns() -> str:

@@ -34,10 +34,12 @@ class Share:
         return Position(self.epoch, self.lanes.progress(int(self.deal.taken(np.array(steps)))))
 
     def steps(self, rows: int) -> Iterator[Ints]:
-        """The steps, in groups of about `rows` rows."""
-        reach = max(1, rows // self.deal.batch_size) * self.stride
-        for start in range(self.first, self.deal.steps, reach):
-            yield np.arange(start, min(start + reach, self.deal.steps), self.stride)
+        """The steps, in groups of about `rows` rows. The first are smaller, to start sooner."""
+        start, count, most = self.first, 1, max(1, rows // self.deal.batch_size)
+        while start < self.deal.steps:
+            stop = start + count * self.stride
+            yield np.arange(start, min(stop, self.deal.steps), self.stride)
+            start, count = stop, min(most, count * 16)
 
     def steps_of(self, positions: Ints) -> Ints:
         """The step at which this worker needs each row; -1 for never."""

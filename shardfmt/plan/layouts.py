@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from shardfmt import options
 from shardfmt.errors import UsageError
 
 Overlong = Literal["split", "truncate", "drop", "error"]
+Attention = Literal["cu_seqlens", "flash", "segment_ids", "causal_mask", "bidirectional_mask"]
 
 _GROUP_SIZE = 1024
 
@@ -22,6 +23,10 @@ class Pack:
         overlong: What happens to a sample longer than a row.
         max_samples: The most samples in a row.
         keys: Which of "input_ids", "position_ids" and "labels" to build; by default all.
+        attention: Also mark the samples' bounds for attention: with "cu_seqlens" for a
+            variable-length kernel, "flash" for the same under the names that transformers takes,
+            "segment_ids" for FlexAttention, or a float 4D "causal_mask" or "bidirectional_mask".
+        mask_dtype: The type of such a mask, as a torch type or its name. Give the model's.
         with_index: Add `__index__`, each token's sample, which is -1 on padding.
         column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
         pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
@@ -33,6 +38,8 @@ class Pack:
     overlong: Overlong = "split"
     max_samples: int | None = None
     keys: Sequence[str] | None = None
+    attention: Attention | None = None
+    mask_dtype: Any = "float32"
     with_index: bool = False
     column: str | None = None
     pad_id: int | None = None
@@ -42,10 +49,16 @@ class Pack:
         options.choice("strategy", self.strategy, ["best-fit", "in-order", "concat"])
         if "attention_mask" in (options.names("keys", self.keys) or ()):
             raise UsageError(
-                "Pack builds no attention_mask: given one, models ignore position_ids and attend "
-                "across samples. Leave it out of keys."
+                "Pack builds no 2D attention_mask: given one, models ignore position_ids and "
+                "attend across samples. Leave it out of keys, or pass attention= for a 4D mask."
             )
         _check(self, ["max_samples"], ["input_ids", "position_ids", "labels"])
+        object.__setattr__(self, "mask_dtype", str(self.mask_dtype).removeprefix("torch."))
+        options.choice("mask_dtype", self.mask_dtype, ["float32", "bfloat16", "float16", "float64"])
+        if self.attention is not None:
+            options.choice("attention", self.attention, get_args(Attention))
+            if self.keys and "position_ids" not in self.keys:
+                raise UsageError("attention is worked out from position_ids. Add them to keys.")
 
     @property
     def _limit(self) -> int:
@@ -64,6 +77,8 @@ class Pad:
         keys: Which of "input_ids", "attention_mask", "position_ids" and "labels" to build. By
             default the first two, and "labels" if the dataset has them.
         with_index: Add `__index__`, each row's sample, which is -1 for filler.
+        mark_filler: Give filler a float label of -100 too, for a loss that sees nothing but the
+            labels. By default it is a copy of a real one, since no loss skips -100.0 by itself.
         column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
         pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
     """
@@ -76,6 +91,7 @@ class Pad:
     group_by_length: bool | int = False
     keys: Sequence[str] | None = None
     with_index: bool = False
+    mark_filler: bool = False
     column: str | None = None
     pad_id: int | None = None
 

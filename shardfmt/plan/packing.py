@@ -63,7 +63,7 @@ def best_fit(histogram: Ints, width: int, most: int | None) -> BestFit:
                 room = rooms[tightest]
                 ranges_here = waiting[room]
                 row, count, held = ranges_here.pop()
-                each = min(room // length, most - held, left)
+                each = 1 if room < 2 * length else min(room // length, most - held, left)
                 if count * each > left:
                     used = left // each
                     ranges_here.append((row + used, count - used, held))

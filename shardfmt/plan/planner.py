@@ -17,7 +17,7 @@ from shardfmt.plan.windows import Windows
 
 # Where windows do not affect the rows, small ones start sooner and take less memory.
 _SEQUENTIAL_WINDOW = 8 * 2**20
-_KEPT_FITS = 64
+_KEPT_FITS = 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,19 @@ class Losses:
 
 
 @dataclass(frozen=True)
+class Counts:
+    """What only the samples' lengths can tell."""
+
+    rows: list[int]
+    """Of each window under `Pack`, and of each run under `Pad`."""
+    losses: Losses
+
+
+Reuse = Callable[[Callable[[], Counts]], Counts]
+"""Given a way to count, returns its result, which it may have kept from before."""
+
+
+@dataclass(frozen=True)
 class Pass:
     """The windows in a pass's order. The one in `slot` holds the rows from `starts[slot]`."""
 
@@ -80,30 +93,24 @@ class Plan:
     """
 
     def __init__(
-        self, metadata: Metadata, layout: Layout, order: Order, read_lengths: Callable[[], Array]
+        self,
+        metadata: Metadata,
+        layout: Layout,
+        order: Order,
+        read_lengths: Callable[[], Array],
+        reuse: Reuse = lambda count: count(),
     ) -> None:
         self.metadata, self.layout, self.order = metadata, layout, order
-        self.losses = Losses()
+        self.counts: Counts | None = None
         self._first_samples = offsets_of(metadata.samples)
-        limit = rows.limit_of(layout)
-        overlong = limit is not None and metadata.longest > limit
-        self._packed: Windows | None = None
         self._fits: dict[int, BestFit] = {}
-        if isinstance(layout, Pack):
-            # The windows must not change with the seed, or the number of rows would.
-            self._packed = self._group("pack", metadata.fingerprint)
-            if layout.strategy == "concat" and not overlong and not layout.max_samples:
-                self._rows = -(-self._packed.totals(metadata.tokens) // layout.seq_len)
-            else:
-                self._rows = self._count_packed(layout, self._packed, self._checked(read_lengths()))
-        elif layout is not None and overlong:
-            lengths = self._checked(read_lengths())
-            by_run = (
-                self._lengths(lengths, np.array([run])) for run in range(len(metadata.samples))
-            )
-            self._rows = np.array([rows.count_padded(layout, each).sum() for each in by_run])
-        else:
-            self._rows = metadata.samples
+        # A packed window must not change with the seed, or the number of rows would.
+        is_packed = isinstance(layout, Pack)
+        self._packed = self._group("pack", metadata.fingerprint) if is_packed else None
+        if (totals := self._rows_from_totals()) is None:
+            self.counts = reuse(lambda: self._count(read_lengths()))
+            totals = np.array(self.counts.rows, np.int64)
+        self._rows, self.losses = totals, self.counts.losses if self.counts else Losses()
         self.rows = int(self._rows.sum())
         self.kept_samples = int(metadata.samples.sum()) - self.losses.dropped_samples
         self.kept_tokens = int(metadata.tokens.sum()) - self.losses.dropped_tokens
@@ -133,16 +140,30 @@ class Plan:
             size = min(size, _SEQUENTIAL_WINDOW)
         return windows.group(self.metadata.raw_sizes, size, None)
 
-    def _count_packed(self, layout: Pack, grouped: Windows, lengths: Array) -> Ints:
-        self.losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
-        counts = np.zeros(len(grouped), np.int64)
-        for window in range(len(grouped)):
-            counts[window], fit = rows.count_packed(
-                layout, self._lengths(lengths, grouped.runs(window))
-            )
+    def _rows_from_totals(self) -> Ints | None:
+        layout, limit = self.layout, rows.limit_of(self.layout)
+        if limit is not None and self.metadata.longest > limit:
+            return None
+        if not isinstance(layout, Pack) or self._packed is None:
+            return self.metadata.samples
+        if layout.strategy == "concat" and not layout.max_samples:
+            return -(-self._packed.totals(self.metadata.tokens) // layout.seq_len)
+        return None
+
+    def _count(self, lengths: Array) -> Counts:
+        layout, losses, counts = self.layout, self._losses(lengths), []
+        if not isinstance(layout, Pack) or self._packed is None:
+            for run in np.arange(len(self.metadata.samples))[:, None]:
+                counts.append(len(rows.cut(layout, self._lengths(lengths, run)).kept))
+            return Counts(counts, losses)
+        losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
+        for window in range(len(self._packed)):
+            runs = self._packed.runs(window)
+            count, fit = rows.count_packed(layout, self._lengths(lengths, runs))
+            counts.append(count)
             if fit and window < _KEPT_FITS:
                 self._fits[window] = fit
-        return counts
+        return Counts(counts, losses)
 
     def _lengths(self, lengths: Array, runs: Ints) -> Ints:
         firsts = self._first_samples
@@ -150,11 +171,11 @@ class Plan:
             [lengths[firsts[run] : firsts[run + 1]] for run in runs], dtype=np.int64
         )
 
-    def _checked(self, lengths: Array) -> Array:
+    def _losses(self, lengths: Array) -> Losses:
         """Count what the overlong policy leaves out, or refuse it, on every rank alike."""
         layout, limit = self.layout, rows.limit_of(self.layout)
         if layout is None or limit is None or self.metadata.longest <= limit:
-            return lengths
+            return Losses()
         over = np.flatnonzero(lengths > limit)
         tokens = int(lengths[over].sum(dtype=np.int64))
         if layout.overlong == "error":
@@ -164,9 +185,7 @@ class Plan:
                 'Make the rows longer, or pass overlong="split", "truncate" or "drop".'
             )
         if layout.overlong == "drop":
-            self.losses = Losses(dropped_samples=len(over), dropped_tokens=tokens)
-        elif layout.overlong == "truncate":
-            self.losses = Losses(
-                truncated_samples=len(over), dropped_tokens=tokens - len(over) * limit
-            )
-        return lengths
+            return Losses(dropped_samples=len(over), dropped_tokens=tokens)
+        if layout.overlong == "truncate":
+            return Losses(truncated_samples=len(over), dropped_tokens=tokens - len(over) * limit)
+        return Losses()

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.plan import packing
-from shardfmt.plan.layouts import Layout, Pack, Pad
+from shardfmt.plan.layouts import Layout, Pack
 from shardfmt.plan.packing import BestFit
 from shardfmt.plan.randomness import Random
 
@@ -72,12 +72,6 @@ def count_packed(layout: Pack, lengths: Array) -> tuple[int, BestFit | None]:
     return len(packing.concat(*arguments)) - 1, None
 
 
-def count_padded(layout: Pad, lengths: Ints) -> Ints:
-    """The number of rows that each sample makes."""
-    pieces = cut(layout, lengths)
-    return np.bincount(pieces.sample[pieces.kept], minlength=len(lengths))
-
-
 def cut(layout: Layout, lengths: Ints) -> Pieces:
     """Apply the overlong policy. `Pack` also leaves out samples that have no tokens."""
     sample = np.arange(len(lengths))
@@ -135,15 +129,16 @@ def _concat(layout: Pack, pieces: Pieces, random: Random | None) -> tuple[Pieces
     kept = pieces.kept if random is None or layout.max_samples else random.permutation(pieces.kept)
     offsets = offsets_of(pieces.length[kept])
     edges = packing.concat(pieces.length[kept], layout.seq_len, layout.max_samples)
-    cuts = np.sort(np.concatenate([offsets, edges]), kind="stable")
-    cuts = cuts[np.diff(cuts, prepend=-1) > 0]
+    holders = offsets.searchsorted(edges, side="right") - 1
+    is_cut = offsets[holders] != edges
+    cuts = np.insert(offsets, holders[is_cut] + 1, edges[is_cut])
     parts = np.ones(len(pieces.length), np.int64)
-    parts[kept] = np.diff(np.searchsorted(cuts, offsets))
+    np.add.at(parts, kept[holders[is_cut]], 1)
     order = ranges(offsets_of(parts)[kept], parts[kept])
     length = np.repeat(pieces.length, parts)
     length[order] = np.diff(cuts)
     recut = replace(pieces, sample=np.repeat(pieces.sample, parts), length=length, kept=order)
-    return recut, np.diff(np.searchsorted(cuts, edges))
+    return recut, np.diff(holders + is_cut.cumsum())
 
 
 def _group_by_length(order: Ints, lengths: Ints, size: int) -> Ints:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from shardfmt.format.arrays import Flags, Ints
@@ -45,6 +46,14 @@ class Assembler(Protocol):
 
         With `narrow`, the caller prefers the smallest integer types to int64.
         """
+
+
+def joined(parts: list[Rows], slots: Ints) -> Rows:
+    """Rows from several windows in their order. `parts` go by slot, and `slots` has each row's."""
+    first, *others = parts
+    if not others:
+        return first
+    return first.followed_by(others).take(np.argsort(np.argsort(slots, kind="stable")))
 
 
 def spans(sizes: Iterable[int]) -> Iterator[slice]:

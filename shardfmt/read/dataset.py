@@ -2,12 +2,10 @@
 
 import functools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
-import numpy as np
 import pyarrow as pa
 
 from shardfmt import options
@@ -16,16 +14,16 @@ from shardfmt.format.types import ID
 from shardfmt.format.versions import version_label
 from shardfmt.plan.cluster import without_replicas
 from shardfmt.plan.lanes import lane_starts
+from shardfmt.read.blocks import Blocks
 from shardfmt.read.column import read_column
+from shardfmt.read.id_index import IdIndex, id_bytes
 from shardfmt.read.opening import open_reader
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples
 from shardfmt.storage import Location
-from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.cache import CacheOption
 
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
+_KEPT_BYTES = 16 * 2**20
 
 
 def open(
@@ -55,8 +53,7 @@ class Dataset:
     def __init__(self, _reader: Reader) -> None:
         self._reader = _reader
         self._kind = sample_type(_reader, _reader.schema.names)
-        self._blocks = functools.lru_cache(256)(_reader.blocks)
-        self._block = functools.lru_cache(8)(self._read_block)
+        self._blocks = Blocks(_reader, _KEPT_BYTES)
 
     @property
     def schema(self) -> pa.Schema:
@@ -88,29 +85,28 @@ class Dataset:
     def take(self, indices: Iterable[int]) -> list[Sample]:
         """The samples at these positions, in this order. Each block is read once."""
         wanted = [self._position(index) for index in indices]
-        shards = [_holder(self._reader.first_samples, index) for index in wanted]
-        indexes = self._for_each(self._blocks, dict.fromkeys(shards))
-        by_block = defaultdict(list)
-        for place, (index, shard) in enumerate(zip(wanted, shards, strict=True)):
-            by_block[shard, _holder(indexes[shard].first_sample, index)].append(place)
-
-        def read(key: tuple[int, int]) -> list[Sample]:
-            chosen = [wanted[place] for place in by_block[key]]
-            rows = np.array(chosen) - indexes[key[0]].first_sample[key[1]]
-            held = self._block(*key).take(arrays.from_numpy(rows))
-            return to_samples(as_struct(held, self._kind), chosen)
-
         samples: dict[int, Sample] = {}
-        for key, found in self._for_each(read, by_block).items():
-            samples.update(zip(by_block[key], found, strict=True))
+        for places, table in self._blocks.pick(wanted):
+            found = to_samples(table, [wanted[place] for place in places], self._kind)
+            samples.update(zip(places, found, strict=True))
         return [samples[place] for place in range(len(wanted))]
 
     __getitems__ = take  # torch's DataLoader looks for this name.
 
+    def find(self, id: str) -> Sample | None:
+        """The first sample with this `__id__`, or None.
+
+        The first call reads the whole dataset, and keeps 24 bytes a sample for the later ones.
+        """
+        wanted = id_bytes(id)
+        position = self._ids.first(wanted)
+        return None if position is None else self[position]
+
     def __iter__(self) -> Iterator[Sample]:
         first = 0
         for block in self._all_blocks():
-            yield from to_samples(as_struct(block, self._kind), range(first, first + len(block)))
+            indices = list(range(first, first + len(block)))
+            yield from to_samples(pa.Table.from_batches([block]), indices, self._kind)
             first += len(block)
 
     def to_arrow(self, *, columns: Iterable[str] | None = None, ids: bool = False) -> pa.Table:
@@ -143,6 +139,10 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._reader,)
 
+    @functools.cached_property
+    def _ids(self) -> IdIndex:
+        return IdIndex(self._all_blocks(), len(self))
+
     def _position(self, index: int) -> int:
         try:
             return range(len(self))[operator.index(index)]
@@ -151,24 +151,11 @@ class Dataset:
         except TypeError:
             raise TypeError(
                 f"A sample is found by its position, not by {index!r:.60}. "
-                "Use take() for several samples, and to_arrow() for columns."
+                "Use take() for several samples, find() for an id, and to_arrow() for columns."
             ) from None
-
-    def _read_block(self, shard: int, block: int) -> pa.RecordBatch:
-        return self._reader.read(self._blocks(shard), block)[0]
 
     def _all_blocks(self) -> Iterator[pa.RecordBatch]:
         runs = self._reader.runs
         with closing(self._reader.fetch_runs(range(len(runs)))) as fetched:
             for run, data in enumerate(fetched):
                 yield from self._reader.decode(runs, run, data).to_batches()
-
-    def _for_each(
-        self, read: Callable[[_Key], _Value], keys: Collection[_Key]
-    ) -> dict[_Key, _Value]:
-        on_threads = self._reader.store.is_remote and len(keys) > 1
-        return dict(zip(keys, map_ahead(read, keys, on_threads), strict=True))
-
-
-def _holder(first_samples: arrays.Ints, index: int) -> int:
-    return int(first_samples.searchsorted(index, side="right")) - 1

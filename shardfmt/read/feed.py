@@ -6,7 +6,7 @@ from typing import Any
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.format.combine import common_tokenizer
-from shardfmt.plan import layouts, summary
+from shardfmt.plan import summary
 from shardfmt.plan.blend import Blend
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Layout
@@ -39,7 +39,7 @@ class Feed:
             data = [
                 f"{rows} rows of {each}" for rows, each in zip(self.blend.quotas, data, strict=True)
             ]
-        described = dict.fromkeys(layouts.describe(layout, each.tokens) for each in self.sources)
+        described = dict.fromkeys(each.described for each in self.sources)
         self.identity = Identity(", ".join(data), ", ".join(described), **vars(order))
 
     def summary(self, share: Share) -> dict[str, Any]:
@@ -49,6 +49,10 @@ class Feed:
             if self.is_mix
             else facts
         )
+
+    def store_plans(self) -> list[str]:
+        """Put each count of rows that took the samples' lengths beside its dataset."""
+        return [s.stored_plan.store(s.plan.counts) for s in self.sources if s.plan.counts]
 
     def ragged_columns(self) -> frozenset[str]:
         """The columns of number lists that are not equally long in all samples."""

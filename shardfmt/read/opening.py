@@ -103,11 +103,8 @@ def _missing_parts(store: Store, version: str | None) -> list[str]:
             record = read_sealed(store, f"{pending.PARTS}/{folder}/{min(files)}")
             attempt = record.made_with.get("attempt") if record else None
             missing = [str(part) for part in range(count) if f"{part}.json" not in files]
-            shown = ", ".join(missing[:20]) + (
-                f" and {len(missing) - 20} more" * (len(missing) > 20)
-            )
             state = (
-                f"missing parts {shown}"
+                f"missing parts {options.first_few(missing, 20)}"
                 if missing
                 else "not committed: see the error of its last part, or run any part again"
             )

@@ -1,6 +1,8 @@
 """Batches for `Pack`."""
 
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,10 @@ from shardfmt.read.token_columns import IGNORE, TokenColumns, holding, token_typ
 
 Batch = dict[str, Array]
 
+# Samples that were padded before they were stored have an attention mask.
+_MASKS = ("attention_mask", types.LOSS_MASK)
+_WORTH_MAPPING = 2**21
+
 
 class PackAssembler:
     def __init__(self, reader: Reader, layout: Pack, columns: TokenColumns) -> None:
@@ -28,8 +34,11 @@ class PackAssembler:
         self._dtypes[columns.tokens] = holding(tokens, columns.pad_id, columns.special_id)
 
     def rows(self, window: Window) -> PackedRows:
-        values = {name: np.empty(window.tokens, dtype) for name, dtype in self._dtypes.items()}
-        found, end = [], 0
+        width, columns = self._layout.seq_len, self._columns
+        values = {name: _mapped(width + window.tokens, t) for name, t in self._dtypes.items()}
+        for name, held in values.items():
+            held[:width] = columns.pad_id if name == columns.tokens else 0
+        found, end = [], width
         for run in window.runs:
             for name, held in values.items():
                 has_column = run.schema.get_field_index(name) >= 0
@@ -39,60 +48,55 @@ class PackAssembler:
             found.append(lengths)
             end += len(items)
         arranged = window.arrange(np.concatenate(found))
-        pieces = arranged.pieces
-        indices = window.indices[pieces.sample]
-        return PackedRows.of(
-            values, pieces.length, indices, arranged.order, arranged.first, arranged.count
-        )
+        cut = arranged.pieces
+        starts = width + arrays.offsets_of(cut.length)[:-1]
+        pieces = np.stack([starts, cut.length, window.indices[cut.sample]], axis=1)
+        in_rows = pieces.take(arranged.order, axis=0)
+        return PackedRows(values, width, in_rows, arranged.first, arranged.count)
 
     def batches(
         self, rows: PackedRows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[Batch]:
-        batches = self._real_batches(Grid(rows, sizes, self._layout.seq_len), narrow)
+        batches = self._real_batches(Grid(rows), sizes, narrow)
         if not filler.any():
             return batches
         return map(self._with_filler, batches, (filler[span] for span in spans(sizes)))
 
-    def _real_batches(self, grid: Grid, narrow: bool) -> Iterator[Batch]:
+    def _real_batches(self, grid: Grid, sizes: list[int], narrow: bool) -> Iterator[Batch]:
+        """Everything is laid out in narrow types, and widened a batch at a time, in the cache."""
         columns = self._columns
 
-        def dtype(name: str, *numbers: int) -> np.dtype[Any]:
-            stored = self._dtypes[name]
-            return (
-                np.dtype(np.int64)
-                if stored.kind in "iu" and not narrow
-                else holding(stored, *numbers)
-            )
+        def delivered(values: Array, *numbers: int) -> np.dtype[Any]:
+            is_widened = values.dtype.kind in "iu" and not narrow
+            return np.dtype(np.int64) if is_widened else holding(values.dtype, *numbers)
 
-        def spread(name: str, fill: int) -> Iterator[Array]:
-            return grid.spread(name, fill, dtype(name))
-
-        sources = {"input_ids": spread(columns.tokens, columns.pad_id)}
+        tokens = grid.column(columns.tokens)
+        laid_out = {"input_ids": tokens} if "input_ids" in columns.keys else {}
         if "position_ids" in columns.keys:
-            sources["position_ids"] = grid.positions(narrow)
-        sources |= {name: spread(name, 0) for name in columns.alongside}
+            laid_out["position_ids"] = grid.positions()
+        laid_out |= {name: grid.column(name) for name in columns.alongside}
         if self._layout.with_index:
-            sources[types.INDEX] = grid.indices()
+            laid_out[types.INDEX] = grid.indices()
+        sources = [(key, values, delivered(values)) for key, values in laid_out.items()]
         has_labels = "labels" in columns.keys
-        stored = {
-            n: spread(n, 0)
-            for n in ("labels", "attention_mask")
-            if has_labels and n in columns.paired
-        }
-        label_type = dtype("labels" if "labels" in stored else columns.tokens, IGNORE)
-        unlabelled = grid.unlabelled()
-
-        for built in zip(*sources.values(), strict=True):
-            batch = dict(zip(sources, built, strict=True))
+        if has_labels:
+            labels = self._labels(grid, tokens)
+            sources.append(("labels", labels, delivered(labels, IGNORE)))
+            unlabelled = iter(grid.unlabelled(sizes))
+        for span in spans(sizes):
+            batch = {key: values[span].astype(dtype) for key, values, dtype in sources}
             if has_labels:
-                labels = next(stored["labels"]) if "labels" in stored else batch["input_ids"]
-                batch["labels"] = labels = labels.astype(label_type)
-                labels.put(next(unlabelled), IGNORE)
-                if "attention_mask" in stored:  # The samples were padded before they were stored.
-                    labels[next(stored["attention_mask"]) == 0] = IGNORE
-            if "input_ids" not in columns.keys:
-                del batch["input_ids"]
+                batch["labels"].ravel()[next(unlabelled)] = IGNORE
             yield batch
+
+    def _labels(self, grid: Grid, tokens: Array) -> Array:
+        paired = self._columns.paired
+        labels = grid.column("labels") if "labels" in paired else tokens
+        for name in _MASKS:
+            if name in paired:
+                labels = labels.astype(holding(labels.dtype, IGNORE))
+                labels[grid.column(name) == 0] = IGNORE
+        return labels
 
     def _with_filler(self, batch: Batch, filler: Flags) -> Batch:
         width, columns = self._layout.seq_len, self._columns
@@ -105,3 +109,13 @@ class PackAssembler:
         for key, values in batch.items():
             values[filler] = blanks.get(key, 0)
         return batch
+
+
+def _mapped(count: int, dtype: np.dtype[Any]) -> Array:
+    """Memory that goes back to the system when it is freed. `malloc` would keep old windows."""
+    if count * dtype.itemsize < _WORTH_MAPPING:
+        return np.empty(count, dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has large pages, which speed up gathering.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)

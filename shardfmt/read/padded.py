@@ -1,6 +1,8 @@
 """Batches for `Pad`."""
 
+import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,17 @@ from shardfmt.format.arrays import Array, Flags, Ints
 from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
 from shardfmt.read.assembly import Window, spans
+from shardfmt.read.pad_grid import PadGrid
 from shardfmt.read.plain import SampleRows, gather_samples
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import compact_type
 from shardfmt.read.token_columns import IGNORE, TARGETS, TokenColumns, holding, token_type
+
+# A few long samples, or a fixed length, can make batches hundreds of times the size of their data.
+_GRID_CELLS = 2**19
+
+Columns = dict[str, Iterator[Any]]
+"""For each key, its value in each batch."""
 
 
 class PadAssembler:
@@ -40,88 +49,116 @@ class PadAssembler:
     def batches(
         self, rows: SampleRows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[dict[str, Any]]:
-        samples = rows.compact().samples
-        for span in spans(sizes):
+        samples, counts = rows.compact().samples, np.array(sizes)
+        lengths = np.where(filler, 0, rows.facts[:, 2])
+        widths = self._widths(lengths, counts, self._layout.length)
+        firsts, grids = arrays.offsets_of(counts), (counts * widths).cumsum() // _GRID_CELLS
+        for start, stop in pairwise([*np.unique(grids, return_index=True)[1], len(sizes)]):
+            span, some = slice(firsts[start], firsts[stop]), counts[start:stop]
             fields = arrays.split_struct(samples[span])
-            batch = self._per_token(fields, rows.facts[span], filler[span])
+            grid = PadGrid(lengths[span], some, widths[start:stop])
+            columns = self._per_token(fields, grid, rows.facts[span], filler[span])
             for name in self._columns.others:
-                batch.update(self._other(name, fields[name], filler[span]))
+                columns |= self._other(name, fields[name], some, filler[span])
             if self._layout.with_index:
-                batch[types.INDEX] = np.where(filler[span], -1, rows.facts[span, 0])
-            yield batch
+                indices = np.where(filler[span], -1, rows.facts[span, 0])
+                columns[types.INDEX] = _by_batch(indices, some)
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=False))
 
-    def _per_token(self, fields: dict[str, pa.Array], facts: Ints, filler: Flags) -> dict[str, Any]:
+    def _per_token(
+        self, fields: dict[str, pa.Array], grid: PadGrid, facts: Ints, filler: Flags
+    ) -> Columns:
         columns = self._columns
         starts, lengths = facts[:, 1], np.where(filler, 0, facts[:, 2])
-        real = _mask(lengths, self._layout.length or self._rounded(lengths))
         stored = arrays.offsets_of(arrays.split_list(fields[columns.tokens])[0])
         is_whole = stored[-1] == lengths.sum()
         picks = slice(None) if is_whole else arrays.ranges(stored[:-1] + starts, lengths)
 
-        def padded(name: str, fill: int) -> Array:
-            return _spread(arrays.to_numpy(arrays.split_list(fields[name])[1])[picks], real, fill)
+        def items(name: str) -> Array:
+            return arrays.to_numpy(arrays.split_list(fields[name])[1])[picks]
 
-        def stored_or(name: str, fill: int, built: Array) -> Array:
-            return padded(name, fill) if name in columns.paired else built
-
-        tokens = _wider(padded(columns.tokens, columns.pad_id), columns.special_id)
-        mask = stored_or("attention_mask", 0, real).astype(np.uint8)
-        batch: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask}
+        flat = {name: items(name) for name in (columns.tokens, *columns.paired)}
+        tokens = grid.spread(flat[columns.tokens], columns.pad_id, columns.special_id)
+        mask = grid.spread(flat["attention_mask"], 0) if "attention_mask" in flat else grid.real
+        cells = {"input_ids": tokens, "attention_mask": mask.astype(np.uint8)}
         if "position_ids" in columns.keys:
-            batch["position_ids"] = stored_or("position_ids", 0, real * np.arange(real.shape[1]))
-        if "labels" in columns.keys:
-            batch["labels"] = np.where(
-                mask, _wider(stored_or("labels", IGNORE, tokens), IGNORE), IGNORE
+            is_stored = "position_ids" in flat
+            cells["position_ids"] = (
+                grid.spread(flat["position_ids"], 0) if is_stored else grid.positions()
             )
+        if "labels" in columns.keys:
+            labels = flat.get("labels", flat[columns.tokens])
+            labels = labels.astype(holding(labels.dtype, IGNORE))
+            for name in flat.keys() & {"attention_mask", types.LOSS_MASK}:
+                labels[flat[name] == 0] = IGNORE
+            cells["labels"] = grid.spread(labels, IGNORE)
         # A row with nothing to attend to would give NaN gradients.
-        tokens[filler, 0], mask[filler, 0] = columns.special_id, 1
-        return {key: batch[key] for key in columns.keys} | {
-            n: padded(n, 0) for n in columns.alongside
+        tokens[grid.row_starts[filler]] = columns.special_id
+        cells["attention_mask"][grid.row_starts[filler]] = 1
+        cells |= {name: grid.spread(flat[name], 0) for name in columns.alongside}
+        return {key: grid.by_batch(cells[key]) for key in (*columns.keys, *columns.alongside)}
+
+    def _other(self, name: str, values: pa.Array, sizes: Ints, filler: Flags) -> Columns:
+        """A column that does not pair with the tokens: one value a row, or lists of their own."""
+        if name in self._longest and name in self._ragged:
+            return self._own_lists(name, values, sizes, filler)
+        if name not in self._longest and (values.null_count or not types.is_number(values.type)):
+            parts = zip(_by_batch(values, sizes), _by_batch(filler, sizes), strict=True)
+            return {name: (self._maybe_numbers(name, *part) for part in parts)}
+        if name in self._longest:
+            flat = arrays.to_numpy(arrays.split_list(values)[1])
+            numbers = flat.reshape(len(values), self._longest[name])
+        else:
+            numbers = arrays.to_numpy(values)
+        return {name: _by_batch(self._marked(name, numbers, filler), sizes)}
+
+    def _maybe_numbers(self, name: str, values: pa.Array, filler: Flags) -> Any:
+        if types.is_number(values.type) and not values.null_count:
+            return self._marked(name, arrays.to_numpy(values), filler)
+        return column_values(values)
+
+    def _marked(self, name: str, values: Array, filler: Flags) -> Array:
+        """`values`, with filler's changed if they are labels."""
+        if name not in TARGETS or not filler.any():
+            return values
+        if values.dtype.kind in "iu" or (self._layout.mark_filler and values.dtype.kind == "f"):
+            values = values.astype(holding(values.dtype, IGNORE))
+            values[filler] = IGNORE
+        elif not self._layout.with_index:
+            warnings.warn(
+                f"A filler row has a copy of a real {name!r}, which will move a loss or a metric. "
+                'Pass Pad(with_index=True) and use shardfmt.real_mask, or pass tail="drop".',
+                stacklevel=2,
+            )
+        return values
+
+    def _own_lists(self, name: str, values: pa.Array, sizes: Ints, filler: Flags) -> Columns:
+        lengths, items = arrays.split_list(values)
+        flat, fixed = arrays.to_numpy(items), self._layout.length
+        # A fixed length asks for the same shape in every batch.
+        width = fixed and max(fixed, int(self._rounded(np.array(self._longest[name]))))
+        grid = PadGrid(lengths, sizes, self._widths(lengths, sizes, width))
+        if name in TARGETS:
+            flat = flat.astype(holding(flat.dtype, IGNORE))
+            flat[filler.repeat(lengths)] = IGNORE
+            return {name: grid.by_batch(grid.spread(flat, IGNORE))}
+        fill = self._columns.pad_id if flat.dtype.kind in "iu" else 0
+        return {
+            name: grid.by_batch(grid.spread(flat, fill)),
+            f"{name}_mask": grid.by_batch(grid.real.view(np.uint8)),
         }
 
-    def _other(self, name: str, values: pa.Array, filler: Flags) -> dict[str, Any]:
-        """A column that does not pair with the tokens: one value a row, or lists of their own."""
-        if name in self._longest:
-            batch = self._own_lists(name, values)
-        elif types.is_number(values.type) and not values.null_count:
-            batch = {name: arrays.to_numpy(values)}
-        else:
-            return {name: column_values(values)}
-        if name in TARGETS and batch[name].dtype.kind in "iu":
-            batch[name] = _wider(batch[name], IGNORE)
-            batch[name][filler] = IGNORE
-        return batch
+    def _widths(self, lengths: Ints, sizes: Ints, fixed: int | None) -> Ints:
+        if fixed:
+            return np.full(len(sizes), fixed)
+        return self._rounded(np.maximum.reduceat(lengths, arrays.offsets_of(sizes)[:-1]))
 
-    def _own_lists(self, name: str, values: pa.Array) -> dict[str, Array]:
-        lengths, items = arrays.split_list(values)
-        flat = arrays.to_numpy(items)
-        if name not in self._ragged:
-            return {name: flat.reshape(len(values), self._longest[name])}
-        if self._layout.length:  # A fixed length asks for the same shape in every batch.
-            real = _mask(
-                lengths, max(self._layout.length, self._rounded(np.array(self._longest[name])))
-            )
-        else:
-            real = _mask(lengths, self._rounded(lengths))
-        if name in TARGETS:
-            return {name: _spread(flat, real, IGNORE)}
-        fill = self._columns.pad_id if flat.dtype.kind in "iu" else 0
-        return {name: _spread(flat, real, fill), f"{name}_mask": real.astype(np.uint8)}
-
-    def _rounded(self, lengths: Ints) -> int:
+    def _rounded(self, lengths: Ints) -> Ints:
         step = self._layout.multiple_of
-        return -(-int(lengths.max(initial=1)) // step) * step
+        rounded: Ints = -(-np.maximum(lengths, 1) // step) * step
+        return rounded
 
 
-def _mask(lengths: Ints, width: int) -> Flags:
-    return np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]
-
-
-def _spread(values: Array, real: Flags, fill: int) -> Array:
-    spread = np.full(real.shape, fill, holding(values.dtype, fill))
-    spread[real] = values
-    return spread
-
-
-def _wider(values: Array, number: int) -> Array:
-    return values.astype(holding(values.dtype, number))
+def _by_batch(rows: Array | pa.Array, sizes: Ints) -> Iterator[Any]:
+    return (rows[span] for span in spans(sizes.tolist()))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Flags, Ints
-from shardfmt.format.casts import conform
+from shardfmt.format.gather import take
 from shardfmt.read.assembly import Window, spans
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, as_struct, compact_type, sample_type, to_samples
@@ -29,7 +29,7 @@ class SampleRows:
         return SampleRows(self.samples, self.picks[rows], self.facts[rows])
 
     def compact(self) -> "SampleRows":
-        samples = self.samples.take(arrays.from_numpy(self.picks))
+        samples = take(self.samples, self.picks)
         return SampleRows(samples, np.arange(len(self)), self.facts)
 
     def followed_by(self, others: list["SampleRows"]) -> "SampleRows":
@@ -56,5 +56,7 @@ class PlainAssembler:
         self, rows: SampleRows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[list[Sample]]:
         indices = np.where(filler, -1, rows.facts[:, 0]).tolist()
-        samples = to_samples(conform(rows.compact().samples, self._kind), indices)
+        samples = to_samples(
+            pa.Table.from_struct_array(rows.compact().samples), indices, self._kind
+        )
         return (samples[span] for span in spans(sizes))

@@ -13,7 +13,7 @@ import zstandard
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.format import shard as shards
-from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.format.checksums import checksum, digest
 from shardfmt.format.manifest import Lengths, Manifest, decode_schema, index_file, manifest_file
 from shardfmt.format.tables import Table, concat_tables, decode_table
@@ -37,10 +37,15 @@ class Spans:
     def __len__(self) -> int:
         return len(self.size)
 
+    def indices(self, numbers: Ints) -> Ints:
+        """The positions in the dataset of these spans' samples."""
+        firsts = self.first_sample[numbers]
+        return ranges(firsts, self.first_sample[numbers + 1] - firsts)
+
 
 class Reader:
     def __init__(self, store: Store, number: int, manifest: Manifest, cache: Cache | None) -> None:
-        self.cache = cache if store.is_remote else None
+        self.cache, self.plan_cache = cache if store.is_remote else None, cache
         self.store, self.number, self.manifest = store, number, manifest
         self.schema = decode_schema(manifest.schema)
         self.first_samples = offsets_of(np.array([s.samples for s in manifest.shards], np.int64))
@@ -110,6 +115,9 @@ class Reader:
         with self._decoding(index_file(name)):
             if len(table["length"]) != part.samples:
                 raise ValueError("it does not have a length for each sample")
+            facts = self.manifest.lists.get(column)
+            if facts and table["length"].max(initial=0) > facts.longest:
+                raise ValueError("it has a length beyond the manifest's longest")
         return table["length"]
 
     def index_bytes(self, name: str) -> bytes:
@@ -143,8 +151,8 @@ class Reader:
                 raise ValueError("it does not hold as many samples as its index says")
         return table
 
-    def read(self, spans: Spans, number: int) -> list[pa.RecordBatch]:
-        return list(self.decode(spans, number, self.fetch(spans, number)).to_batches())
+    def read(self, spans: Spans, number: int) -> pa.Table:
+        return self.decode(spans, number, self.fetch(spans, number))
 
     @functools.cached_property
     def run_table(self) -> Table:
@@ -172,6 +180,8 @@ class Reader:
 def _spans(table: Table, shard: Ints, offset: Ints, first_sample: int) -> Spans:
     if table["raw_size"].max(initial=0) > 4 * shards.MAX_SAMPLE_SIZE:
         raise ValueError("it claims a block of more than 4 GiB")
+    if table["size"].max(initial=0) > 5 * shards.MAX_SAMPLE_SIZE or offset.min(initial=0) < 0:
+        raise ValueError("it claims a block that lies outside its shard")
     size, raw_size = table["size"].astype(np.int64), table["raw_size"].astype(np.int64)
     firsts = offsets_of(table["samples"]) + first_sample
     return Spans(shard, offset, size, raw_size, table["checksum"], firsts)

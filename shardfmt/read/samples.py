@@ -9,7 +9,7 @@ from pyarrow import types as pt
 
 from shardfmt.format import arrays, types
 from shardfmt.format.casts import conform
-from shardfmt.format.to_python import column_values, records
+from shardfmt.format.to_python import column_values, number_lists, records
 from shardfmt.format.types import ID, ID_TYPE, INDEX
 from shardfmt.read.reader import Reader
 
@@ -31,11 +31,19 @@ def as_struct(block: pa.RecordBatch, kind: pa.StructType) -> pa.StructArray:
     return conform(block.to_struct_array(), kind)
 
 
-def to_samples(samples: pa.StructArray, indices: Sequence[int]) -> list[Sample]:
-    fields = arrays.split_struct(samples)
-    ids = fields.pop(ID)
-    columns = {name: column_values(values) for name, values in fields.items()}
-    return records({**columns, ID: hex_ids(ids), INDEX: list(indices)}, len(samples))
+def to_samples(stored: pa.Table, indices: list[int], kind: pa.StructType) -> list[Sample]:
+    """`stored` may have narrower types than `kind`, and other columns."""
+    columns: dict[str, list[Any]] = {}
+    for field in kind:
+        is_stored = stored.schema.get_field_index(field.name) >= 0
+        blocks = stored[field.name].chunks if is_stored else [pa.nulls(len(stored))]
+        if field.name == ID:
+            columns[ID] = hex_ids(arrays.concat(blocks))
+        elif types.is_bytes(field.type):  # Joining these blocks first would be a costly copy.
+            columns[field.name] = [value for block in blocks for value in block.to_pylist()]
+        else:
+            columns[field.name] = _values(arrays.concat(blocks), field.type)
+    return records({**columns, INDEX: indices}, len(stored))
 
 
 def hex_ids(ids: pa.Array) -> list[str]:
@@ -44,6 +52,16 @@ def hex_ids(ids: pa.Array) -> list[str]:
     size = ID_TYPE.byte_width
     data = memoryview(ids.buffers()[1])[ids.offset * size : (ids.offset + len(ids)) * size]
     return data.hex(" ", size).split(" ")
+
+
+def _values(stored: pa.Array, kind: pa.DataType) -> list[Any]:
+    if all(types.is_list(t) and pt.is_integer(t.value_type) for t in (stored.type, kind)):
+        return number_lists(stored, types.numpy_type(kind.value_type))  # Widened in the one copy.
+    return column_values(stored if _read_alike(stored.type, kind) else conform(stored, kind))
+
+
+def _read_alike(a: pa.DataType, b: pa.DataType) -> bool:
+    return any(test(a) and test(b) for test in (types.is_text, types.is_bytes, pt.is_integer))
 
 
 def _narrowed(kind: pa.DataType, stored: list[pa.DataType]) -> pa.DataType:

@@ -4,12 +4,14 @@ import numpy as np
 
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array
-from shardfmt.plan.layouts import Layout, Pack, Pad
+from shardfmt.plan.layouts import Layout, Pack, Pad, describe
 from shardfmt.plan.planner import Metadata, Order, Plan
 from shardfmt.read.assembly import Assembler
+from shardfmt.read.large import LargeAssembler, has_large_samples
 from shardfmt.read.packed import PackAssembler
 from shardfmt.read.padded import PadAssembler
 from shardfmt.read.plain import PlainAssembler
+from shardfmt.read.plans import StoredPlan
 from shardfmt.read.reader import Reader
 from shardfmt.read.token_columns import TokenColumns, token_columns
 
@@ -23,7 +25,8 @@ class Source:
         self.columns: TokenColumns | None = None
         if layout is None:
             self.keys = reader.chosen_columns(columns)
-            self.assembler = PlainAssembler(reader, self.keys)
+            kind = LargeAssembler if has_large_samples(reader, self.keys) else PlainAssembler
+            self.assembler = kind(reader, self.keys)
         elif isinstance(layout, Pack | Pad):
             self.columns = chosen = token_columns(reader, layout, columns)
             self.keys = (*chosen.keys, *chosen.alongside, *chosen.others)
@@ -34,7 +37,9 @@ class Source:
         else:
             raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
         self.tokens = self.columns.tokens if self.columns else None
-        self.plan = Plan(self._metadata(), layout, order, self._lengths)
+        self.described = describe(layout, self.tokens)
+        self.stored_plan = StoredPlan(reader, self.described, order)
+        self.plan = Plan(self._metadata(), layout, order, self.lengths, self.stored_plan.reuse)
 
     def _metadata(self) -> Metadata:
         reader, runs = self.reader, self.reader.runs
@@ -48,5 +53,12 @@ class Source:
             longest=facts.longest if facts else 0,
         )
 
-    def _lengths(self) -> Array:
-        return np.concatenate([np.zeros(0, np.uint8), *self.reader.lengths(self.tokens or "")])
+    def lengths(self) -> Array:
+        """Filled part by part, as joining the parts would hold them all twice."""
+        facts = self.reader.manifest.lists.get(self.tokens or "")
+        longest, end = facts.longest if facts else 0, 0
+        lengths = np.empty(len(self.reader), np.min_scalar_type(longest))
+        for part in self.reader.lengths(self.tokens or ""):
+            lengths[end : end + len(part)] = part
+            end += len(part)
+        return lengths

@@ -1,21 +1,20 @@
 """One process's batches of one epoch, with the next window decoded ahead on a thread."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.format import arrays
 from shardfmt.format.arrays import Flags, Ints
 from shardfmt.format.manifest import manifest_file
 from shardfmt.plan import schedule
 from shardfmt.plan.cluster import Share
-from shardfmt.read.assembly import Rows, Window, spans
+from shardfmt.read.assembly import Rows, Window, joined, spans
 from shardfmt.read.feed import Feed
 from shardfmt.read.interleave import interleave
 from shardfmt.read.reader import Reader
@@ -23,7 +22,7 @@ from shardfmt.storage.activity import Activity
 from shardfmt.storage.ahead import map_ahead
 
 # Batches are built in groups: large enough to hide Python's costs, small enough for the CPU cache.
-_GROUP_BYTES = 2**20
+_GROUP_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class _Windows:
         self._feed, self._share = feed, share
         self._epoch = feed.blend.epoch(share.epoch)
         self._open: dict[int, _Held] = {}
-        self._coming: deque[tuple[int, Future[_Held]]] = deque()
+        self._coming: tuple[int, Future[_Held]] | None = None
         self._slots = schedule.slots_by_first_use(self._epoch, share)
         readers = [source.reader for source in feed.sources]
 
@@ -105,45 +104,37 @@ class _Windows:
             held, here = self._held(int(slot)), slots == slot
             parts[held.source].append(held.rows.take(held.positions.searchsorted(positions[here])))
             sources[here] = held.source
-        rows = {}
-        for source, (first, *others) in parts.items():
-            if others:
-                order = np.argsort(np.argsort(slots[sources == source], kind="stable"))
-                first = first.followed_by(others).take(order)
-            rows[source] = first
+        rows = {source: joined(held, slots[sources == source]) for source, held in parts.items()}
         return rows, sources
 
     def release(self, step: int) -> None:
         """Let go of the windows that no step after `step` needs, and start on the next one."""
         self._open = {slot: held for slot, held in self._open.items() if held.last_step > step}
-        self._look_ahead()
+        if not self._coming and (slot := next(self._slots, None)) is not None:
+            self._coming = self._start(slot)
 
     def close(self) -> None:
         self._activity.cancel()
         self._thread.shutdown(wait=False)
         # The generator belongs to the thread, which may still be in it.
         if self._coming:
-            self._coming[-1][1].add_done_callback(lambda _: self._fetched.close())
+            self._coming[1].add_done_callback(lambda _: self._fetched.close())
         else:
             self._fetched.close()
 
     def _held(self, slot: int) -> _Held:
         while slot not in self._open:
-            self._look_ahead()
-            loaded, future = self._coming[0]
-            self._open[loaded] = future.result()
-            self._coming.popleft()
+            loaded, future = self._coming = self._coming or self._start(next(self._slots))
+            self._open[loaded], self._coming = future.result(), None
         return self._open[slot]
 
-    def _look_ahead(self) -> None:
-        for slot in islice(self._slots, 1 - len(self._coming)):
-            self._coming.append((slot, self._thread.submit(self._load, slot)))
+    def _start(self, slot: int) -> tuple[int, Future[_Held]]:
+        return slot, self._thread.submit(self._load, slot)
 
     def _load(self, number: int) -> _Held:
         slot = self._epoch.slot(number)
         source, runs = self._feed.sources[slot.source], slot.runs
-        reader, firsts = source.reader, source.reader.runs.first_sample
-        indices = arrays.ranges(firsts[runs], firsts[runs + 1] - firsts[runs])
+        reader, indices = source.reader, source.reader.runs.indices(runs)
         tokens = int(slot.plan.metadata.tokens[runs].sum())
         rows = source.assembler.rows(
             Window(self._runs(reader, runs), indices, tokens, slot.arrange)

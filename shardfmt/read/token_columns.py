@@ -11,7 +11,7 @@ from pyarrow import types as pt
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format.types import with_large_offsets
+from shardfmt.format.types import LOSS_MASK, with_large_offsets
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
 
@@ -38,14 +38,15 @@ class TokenColumns:
     @property
     def alongside(self) -> tuple[str, ...]:
         """The paired columns that go to the batch as they are."""
-        return tuple(name for name in self.paired if name not in BUILT)
+        return tuple(name for name in self.paired if name not in (*BUILT, LOSS_MASK))
 
 
 def token_columns(
     reader: Reader, layout: Pack | Pad, columns: Iterable[str] | None
 ) -> TokenColumns:
     manifest, tokens = reader.manifest, _token_column(reader, layout)
-    chosen = [name for name in reader.chosen_columns(columns) if name != tokens]
+    chosen = [name for name in reader.chosen_columns(columns) if name not in (tokens, LOSS_MASK)]
+    has_mask = LOSS_MASK in manifest.lists
     paired = [n for n in chosen if n in manifest.lists and manifest.same_lengths(n, tokens)]
     others = [n for n in chosen if n not in paired and (columns is not None or n in TARGETS)]
     if isinstance(layout, Pack):
@@ -66,7 +67,8 @@ def token_columns(
                 f"{fault}.\nMend the data, or if it is not needed, pass columns={usable}."
             )
     else:
-        keys = layout.keys or ("input_ids", "attention_mask", *{"labels"}.intersection(chosen))
+        has_labels = has_mask or "labels" in chosen
+        keys = layout.keys or ("input_ids", "attention_mask", *["labels"] * has_labels)
         others = [
             name for name in others if name not in BUILT or (name == "labels" and name in keys)
         ]
@@ -76,6 +78,8 @@ def token_columns(
             fate = "padded on its own" if name in others else "left out of the batches"
             message = f"{name!r} mostly has a value for each token, but {fault}. It is {fate}."
             warnings.warn(message, stacklevel=2)
+    if has_mask and "labels" in keys:  # Whatever `columns` says, or everything would be trained on.
+        paired.append(_checked_mask(reader, tokens))
     for name in (tokens, *paired, *others):
         if name in manifest.lists and manifest.lists[name].null_items:
             raise UsageError(
@@ -103,6 +107,16 @@ def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
         return dtype
     wider = np.result_type(dtype, *(np.min_scalar_type(number) for number in numbers if number))
     return np.dtype(np.int64) if wider.kind == "f" else wider
+
+
+def _checked_mask(reader: Reader, tokens: str) -> str:
+    if not reader.manifest.same_lengths(LOSS_MASK, tokens):
+        raise UsageError(
+            f"{LOSS_MASK!r} in {reader.store.location} does not fit {tokens!r}: "
+            f"{_difference(reader, LOSS_MASK, tokens)[0]}.\nWrite the data again with a flag for "
+            "every token, or leave labels out with the layout's keys=."
+        )
+    return LOSS_MASK
 
 
 def _difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:

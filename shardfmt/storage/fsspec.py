@@ -42,9 +42,8 @@ class FsspecStore(RemoteStore):
         facts = self._call("read", name, lambda fs: fs.info(self._key(name)))
         if facts["type"] == "directory":
             raise NotFoundError(f"{self.locate(name)} is a folder, not a file.")
-        return Reply(
-            self._range(name, start, size) if start < facts["size"] else b"", facts["size"]
-        )
+        data = self._range(name, start, size) if start < facts["size"] else b""
+        return Reply(data, facts["size"], _version(facts))
 
     def _range(self, name: str, start: int, size: int | None) -> bytes:
         key, end = self._key(name), None if size is None else start + size
@@ -95,6 +94,11 @@ class FsspecStore(RemoteStore):
             raise StorageError(f"{failure}: its store raised {type(error).__name__}.") from None
         except Exception as error:  # Each store has its own errors, whose text may quote secrets.
             raise Transient(f"its store raised {type(error).__name__}") from None
+
+
+def _version(facts: dict[str, Any]) -> str | None:
+    tags = [*map(facts.get, ("etag", "ETag", "blob_id")), _modified(facts)]
+    return next((str(tag) for tag in tags if tag and tag != math.inf), None)
 
 
 def _modified(facts: dict[str, Any]) -> float:

@@ -2,15 +2,17 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from shardfmt.errors import NotFoundError, StorageError
 from shardfmt.storage.store import Draft, Entry, Store
 from shardfmt.storage.upload import in_background
+
+_Result = TypeVar("_Result")
 
 DRAFT_PATTERN = r"\.shardfmt-[0-9a-f]{16}\.tmp"
 
@@ -29,10 +31,18 @@ class LocalStore(Store):
         return child
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        with _explained("read", self.locate(name)), self.open(name) as file:
-            left = max(0, os.fstat(file.fileno()).st_size - start)
-            file.seek(start)
-            return file.read(left if size is None else min(size, left))
+        # Without a file object, which takes twice the system calls, each giving up the GIL.
+        with _explained("read", self.locate(name)):
+            file = os.open(self._root / name, os.O_RDONLY)
+            try:
+                left = max(0, os.fstat(file).st_size - start)
+                left, parts = left if size is None else min(size, left), []
+                while left and (part := os.pread(file, min(left, 2**30), start)):
+                    parts.append(part)
+                    start, left = start + len(part), left - len(part)
+                return b"".join(parts)
+            finally:
+                os.close(file)
 
     def open(self, name: str) -> BinaryIO:
         with _explained("read", self.locate(name)):
@@ -41,6 +51,11 @@ class LocalStore(Store):
     def size(self, name: str) -> int:
         with _explained("read", self.locate(name)):
             return (self._root / name).stat().st_size
+
+    def modified(self, name: str) -> float:
+        with _explained("read", self.locate(name)):
+            facts = (self._root / name).stat()
+        return max(facts.st_mtime, facts.st_ctime)  # A copy or a move may keep the first.
 
     def entries(self) -> Iterator[Entry]:
         if self._root.is_file():
@@ -73,8 +88,8 @@ class LocalStore(Store):
         with self._drafted(data) as draft:
             return draft.publish_if_new(name)
 
-    def draft(self) -> "_LocalDraft":
-        return _LocalDraft(self._root, self.location)
+    def draft(self, folder: str = "") -> "_LocalDraft":
+        return _LocalDraft(self._root, self.location, folder)
 
     def delete(self, name: str) -> None:
         with _explained("delete", self.locate(name)):
@@ -94,14 +109,13 @@ class LocalStore(Store):
 
 
 class _LocalDraft(Draft):
-    def __init__(self, root: Path, location: str) -> None:
+    def __init__(self, root: Path, location: str, folder: str) -> None:
         self._root, self._location = root, location
         self._is_in_background = False
-        self._path = root / f".shardfmt-{secrets.token_hex(8)}.tmp"
+        self._path = root / folder / f".shardfmt-{secrets.token_hex(8)}.tmp"
         with _explained("write to", location):
-            root.mkdir(parents=True, exist_ok=True)
             # Unbuffered, so that a forked child has nothing to flush into the file when it exits.
-            self._file = self._path.open("xb", buffering=0)
+            self._file = _in_folder(self._path, lambda path: path.open("xb", buffering=0))
 
     def write(self, data: bytes) -> None:
         view = memoryview(data)
@@ -118,15 +132,7 @@ class _LocalDraft(Draft):
 
     def replace(self, name: str) -> None:
         with self._publishing(name) as target:
-            for tries_left in reversed(range(10)):
-                try:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    self._path.replace(target)
-                    return
-                except (FileNotFoundError, FileExistsError):
-                    # Another process has removed the folder while it was empty.
-                    if not tries_left:
-                        raise
+            _in_folder(target, self._path.replace)
 
     def publish_if_new(self, name: str) -> bool:
         with self._publishing(name) as target:
@@ -161,6 +167,16 @@ class _LocalDraft(Draft):
             self._file.close()
             yield target
         _sync_folder(target.parent)
+
+
+def _in_folder(path: Path, make: Callable[[Path], _Result]) -> _Result:
+    """Make a file and its folder, which another process may remove while it is empty."""
+    for _ in range(10):
+        with suppress(FileNotFoundError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return make(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return make(path)
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,6 +1,7 @@
 """What all stores across a network share: retries, seekable files and background uploads."""
 
 import copy
+import email.utils
 import io
 import re
 import threading
@@ -31,6 +32,8 @@ class Reply:
     """The size of the whole file."""
     version: str | None = None
     """Changes when the file does, where the server tells."""
+    modified: str | None = None
+    """As an HTTP date."""
 
 
 class RemoteStore(Store):
@@ -70,13 +73,17 @@ class RemoteStore(Store):
         # Not a HEAD request: its errors have no body to say what is wrong.
         return self.get(name, 0, 1).total
 
+    def modified(self, name: str) -> float | None:
+        date = email.utils.parsedate_tz(self.get(name, 0, 1).modified)
+        return None if date is None else email.utils.mktime_tz(date)
+
     def put(self, name: str, data: bytes) -> None:
         self._upload(name, io.BytesIO(data))
 
     def create(self, name: str, data: bytes) -> bool:
         return self._upload(name, io.BytesIO(data), only_new=True)
 
-    def draft(self) -> Draft:
+    def draft(self, folder: str = "") -> Draft:
         return SpooledDraft(self._upload)
 
     def delete(self, name: str) -> None:
@@ -152,7 +159,8 @@ def read_reply(body: Any, headers: Any, start: int, size: int | None) -> Reply:
     position += len(data)
     if is_late or position < stop:
         raise Transient("the reply was cut short, or came too slowly")
-    return Reply(data[:size], position if total < 0 else total, headers.get("etag"))
+    total = position if total < 0 else total
+    return Reply(data[:size], total, headers.get("etag"), headers.get("last-modified"))
 
 
 def _interrupt(body: Any) -> None:

@@ -65,8 +65,11 @@ class Store(ABC):
         """Like `put`, but if the name is taken, change nothing and return False."""
 
     @abstractmethod
-    def draft(self) -> "Draft":
-        """Start a large file whose name is known only once it is written."""
+    def draft(self, folder: str = "") -> "Draft":
+        """Start a large file whose name is known only once it is written.
+
+        If a kill leaves something of it behind, that lies in `folder`.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:
@@ -77,6 +80,13 @@ class Store(ABC):
 
     def delete_all(self, names: list[str]) -> None:
         list(map_ahead(self.delete, names, self.is_remote))
+
+    def modified(self, name: str) -> float | None:
+        """When a file last changed, in seconds since 1970, if the store tells."""
+        return None
+
+    def clear(self, folder: str) -> None:
+        self.delete_all([f"{folder}/{name}" for name in self.child(folder).files()])
 
     def exists(self, name: str) -> bool:
         try:

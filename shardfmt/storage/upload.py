@@ -35,6 +35,25 @@ def in_background(publish: Callable[[], object], clean_up: Callable[[], None]) -
     return future
 
 
+class Uploads:
+    """Files that are still on their way. A commit must wait for them."""
+
+    def __init__(self) -> None:
+        self._running: list[Future[object]] = []
+
+    def add(self, upload: Future[object] | None) -> None:
+        """An earlier one that has failed raises its error here."""
+        for earlier in [each for each in self._running if each.done()]:
+            earlier.result()
+            self._running.remove(earlier)
+        if upload:
+            self._running.append(upload)
+
+    def wait(self) -> None:
+        for upload in self._running:
+            upload.result()
+
+
 class SpooledDraft(Draft):
     """Waits in a temporary file without a name, so that even a kill leaves nothing behind."""
 

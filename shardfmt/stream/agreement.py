@@ -1,4 +1,4 @@
-"""An optional check that all ranks were set up alike. It is shardfmt's only collective."""
+"""An optional check that all ranks were set up alike. It is a collective."""
 
 import json
 from collections import defaultdict
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardfmt import options
 from shardfmt.errors import UsageError
 
 
@@ -50,5 +51,4 @@ def _gathered(data: bytes, group: Any) -> list[bytes]:
 
 
 def _ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {options.first_few(ranks, 4)}"

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from shardfmt import options
 from shardfmt.errors import UsageError
@@ -15,12 +15,24 @@ from shardfmt.plan.cluster import Share
 from shardfmt.plan.state import Position
 from shardfmt.storage.activity import COUNTERS
 from shardfmt.stream.dataset import StreamingDataset
+from shardfmt.stream.epoch import SamplerEpoch
+from shardfmt.stream.trainers import callers, guards
+from shardfmt.stream.trainers.collator_check import CheckedCollator
+from shardfmt.stream.trainers.watch import watch_cache
 from shardfmt.stream.workers import Batcher, Steps
 
 _PASSED_ON = (
     *("generator", "multiprocessing_context", "persistent_workers", "pin_memory"),
     *("prefetch_factor", "timeout", "worker_init_fn"),
 )
+# Lightning rebuilds a loader to predict, and passes these.
+_NEUTRAL = {
+    "batch_sampler": None,
+    "drop_last": False,
+    "in_order": True,
+    "pin_memory_device": "",
+    "sampler": None,
+}
 
 
 @dataclass
@@ -46,8 +58,6 @@ class StreamingDataLoader(DataLoader[Any]):
             `multiprocessing_context`, `worker_init_fn` and `generator`, as in torch.
     """
 
-    dataset: StreamingDataset
-
     def __init__(
         self,
         dataset: StreamingDataset,
@@ -61,22 +71,38 @@ class StreamingDataLoader(DataLoader[Any]):
                 f"StreamingDataLoader needs a StreamingDataset, not a {type(dataset).__name__}."
             )
         batch_size = dataset._cluster.batch_size
-        if torch_options.get("batch_size") == batch_size:
-            del torch_options["batch_size"]
+        for name, value in {**_NEUTRAL, "batch_size": batch_size}.items():
+            if name in torch_options and torch_options[name] == value:
+                del torch_options[name]
         if unknown := [name for name in torch_options if name not in _PASSED_ON]:
             raise UsageError(
                 f"StreamingDataLoader does not take {options.quoted(unknown)}. The dataset "
                 "decides the batches and their order: give it batch_size, shuffle and tail."
             )
+        collate_fn = collate_fn or _torch_collate
         super().__init__(
             dataset, batch_size, num_workers=num_workers, collate_fn=collate_fn, **torch_options
         )
-        self._own_collate = None if collate_fn else self.collate_fn
+        self._sampler_epoch = SamplerEpoch(dataset.set_epoch)
+        self.sampler.set_epoch = self._sampler_epoch  # type: ignore[attr-defined]
         self._start = Position(dataset._epoch.value)
         self._changes_seen = dataset._epoch.changes
         self._pass: _Pass | None = None
         self._stats: dict[str, float] = {**dict.fromkeys(COUNTERS, 0), "wait_seconds": 0.0}
         self._workers: tuple[DataLoader[Any], Steps] | None = None
+
+    @property  # type: ignore[override]
+    def dataset(self) -> StreamingDataset:
+        """The dataset that this loader reads."""
+        dataset: StreamingDataset = vars(self)["dataset"]
+        # To resume, Trainer builds another loader round the dataset, and tells neither the epoch.
+        if (epoch := callers.resumed_epoch()) is not None:
+            dataset.set_epoch(epoch)
+        return dataset
+
+    @dataset.setter
+    def dataset(self, dataset: StreamingDataset) -> None:
+        vars(self)["dataset"] = dataset  # Lightning looks there.
 
     def set_epoch(self, epoch: int) -> None:
         """The same as the dataset's `set_epoch`."""
@@ -104,16 +130,25 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
+        watch_cache(self, self.dataset._feed.blend.layout, is_strict=False)
         return self.dataset._share(Position()).deal.steps
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._follow_lightning()
         self._follow_dataset()
         # A loop over exactly len() batches never asks for more, so the pass could not end itself.
         if self._pass and self._pass.is_through:
             self._start = Position(self._pass.share.epoch + 1)
         self._pass = _Pass(self.dataset._share(self._start))
+        guards.refuse_sharing_again(self._pass.share.deal.ranks)
         self.dataset._warn(self._pass.share)
         return self._counted(self._pass, self._batches(self._pass.share))
+
+    def __getitem__(self, index: int) -> NoReturn:
+        raise TypeError(
+            "A StreamingDataLoader is no dataset, and can only be iterated. "
+            f"Give a trainer a view of its dataset:\n{guards.WAYS_IN}"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_workers": None}
@@ -127,7 +162,21 @@ class StreamingDataLoader(DataLoader[Any]):
         if epoch.value != self._start.epoch or (self._pass and self._pass.is_through):
             self._start, self._pass = Position(epoch.value), None
 
+    def _follow_lightning(self) -> bool:
+        """Move on if it has: it may have cut an epoch short, or resumed from the end of one."""
+        epoch = self._sampler_epoch.take_lightnings()
+        if epoch <= self._start.epoch:
+            return False
+        self._start, self._pass = Position(epoch), None
+        return True
+
     def _counted(self, current: _Pass, batches: Generator[Any, None, None]) -> Iterator[Any]:
+        # On resuming, Lightning starts the pass before it names the epoch.
+        if self._follow_lightning():
+            del batches
+            yield from self
+            return
+        layout = self.dataset._feed.blend.layout
         with closing(batches):
             asked = time.perf_counter()
             for batch, counts in batches:
@@ -135,13 +184,15 @@ class StreamingDataLoader(DataLoader[Any]):
                 for name, amount in counts.items() if counts else ():
                     self._stats[name] += amount
                 current.done += 1
-                yield batch
+                yield guards.with_asked_attention(batch, layout)  # Here, masks cross no pipe.
                 asked = time.perf_counter()
         if self._pass is current:
             self._start, self._pass = Position(current.share.epoch + 1), None
 
     def _batches(self, share: Share) -> Generator[Any, None, None]:
-        collate_fn = None if self.collate_fn is self._own_collate else self.collate_fn
+        collate_fn = None if self.collate_fn is _torch_collate else self.collate_fn
+        if collate_fn is not None and (layout := self.dataset._feed.blend.layout):
+            collate_fn = CheckedCollator(collate_fn, layout, checks_bounds=False)
         batcher = Batcher(self.dataset, collate_fn)
         if not self.num_workers and not self.pin_memory:
             return batcher.batches(share)
@@ -151,7 +202,12 @@ class StreamingDataLoader(DataLoader[Any]):
             loader = DataLoader(batcher, None, sampler=steps, collate_fn=_unchanged, **settings)
             self._workers = loader, steps
         loader, steps = self._workers
-        return steps.start(share, loader.__iter__)
+        return steps.start(share, batcher.bundle(), loader.__iter__)
+
+
+def _torch_collate(rows: list[Any]) -> Any:
+    """Stands for no `collate_fn`. Only a torch loader that is rebuilt from this one calls it."""
+    return default_collate(rows)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import without_replicas
+from shardfmt.stream.mesh import data_parallel_place
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class Ranks:
             options.whole("world_size", self.world_size)
             if self.rank is not None:
                 self.resolve()
+
+    @classmethod
+    def of(cls, rank: int | None, size: int | None, replication: int, group: Any) -> "Ranks":
+        """A group is resolved at once, as it cannot be sent to a worker."""
+        if group is None:
+            return cls(rank, size, replication)
+        if (rank, size, replication) != (None, None, 1):
+            raise UsageError(
+                "data_parallel decides the rank and which ranks share their batches. "
+                "Leave out rank, world_size and replication."
+            )
+        return cls(*data_parallel_place(group), 1)
 
     def resolve(self) -> tuple[int, int]:
         """This rank and the number of ranks, counting replicas as one."""

@@ -4,22 +4,27 @@ The main process tells the workers which step to build, so they keep no epoch or
 could go stale, whether they persist or not.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import Dataset, Sampler, get_worker_info
 
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
-from shardfmt.read.stream import stream_batches
+from shardfmt.plan.layouts import Pack
 from shardfmt.storage.activity import Activity
-from shardfmt.stream.collate import TokenBatch, collate, to_tensors
+from shardfmt.stream.collate import TokenBatch, collate, for_sending, to_tensors
 from shardfmt.stream.dataset import StreamingDataset
 
-Step = tuple[int, Share | None]
-"""A step's number and, with each worker's first step of a pass, the rank's share."""
+# A message from a worker costs as much as building several batches of tokens.
+_BUNDLE_TOKENS, _LARGEST_BUNDLE = 2**17, 16
+
+Step = tuple[int, int, Share | None]
+"""A step's number, how many of the worker's steps to build from there, and with each worker's
+first order of a pass, the rank's share."""
 
 Built = tuple[Any, dict[str, int] | None]
 """A batch, and what reading has cost since the one before."""
@@ -32,34 +37,45 @@ class Steps(Sampler[Step]):
         self._workers, self._persist = max(1, workers), persist
         self._number = 0
         self._share: Share
+        self._bundle: int
 
     def start(
-        self, share: Share, batches: Callable[[], Iterator[Any]]
+        self, share: Share, bundle: int, bundles: Callable[[], Iterator[Any]]
     ) -> Generator[Any, None, None]:
-        self._share = share
+        """The batches, in order, of `bundles` that each hold up to `bundle` of one worker's."""
+        self._share, self._bundle = share, bundle
         self._number += 1
-        return self._guarded(self._number, batches())
+        return self._guarded(self._number, share.deal.steps, bundles())
 
     def __iter__(self) -> Iterator[Step]:
-        share = self._share
-        return ((step, share if step < self._workers else None) for step in range(share.deal.steps))
+        share, bundle, workers = self._share, self._bundle, self._workers
+        return (
+            (step, bundle, share if step < workers else None)
+            for first in range(0, share.deal.steps, workers * bundle)
+            for step in range(first, min(first + workers, share.deal.steps))
+        )
 
-    def _guarded(self, number: int, batches: Iterator[Any]) -> Generator[Any, None, None]:
-        while number == self._number:
+    def _guarded(
+        self, number: int, steps: int, bundles: Iterator[Any]
+    ) -> Generator[Any, None, None]:
+        waiting = [deque[Built]() for _ in range(self._workers)]
+        for step in range(steps + 1):  # The last asks for one too many, which ends torch's pass.
+            if number != self._number:
+                raise UsageError(
+                    "A new pass has taken over this loader's persistent workers. "
+                    "For passes side by side, give each its own loader."
+                )
+            ours = waiting[step % self._workers]
             try:
-                batch = next(batches)
+                ours.extend(() if ours else next(bundles))
             except StopIteration:
                 return
             except Exception:
                 # The error's traceback keeps the workers alive, and later forks would inherit them.
                 if not self._persist:
-                    getattr(batches, "_shutdown_workers", lambda: None)()
+                    getattr(bundles, "_shutdown_workers", lambda: None)()
                 raise
-            yield batch
-        raise UsageError(
-            "A new pass has taken over this loader's persistent workers. "
-            "For passes side by side, give each its own loader."
-        )
+            yield ours.popleft()
 
 
 class Batcher(Dataset[Any]):
@@ -71,28 +87,38 @@ class Batcher(Dataset[Any]):
 
     def batches(self, share: Share) -> Generator[Built, None, None]:
         dataset, collate_fn, activity = self.dataset, self._collate_fn, Activity()
-        as_stored = dataset._transform is None
+        transform = dataset._transform
+        as_stored = transform.function is None
         ragged = dataset._feed.ragged_columns() if as_stored else frozenset()
         in_worker = get_worker_info() is not None
         finish = TokenBatch if in_worker else to_tensors
-        with closing(stream_batches(dataset._feed, share, activity, in_worker)) as batches:
-            for batch in batches:
+        with closing(dataset._batches(share, activity, in_worker)) as batches:
+            for batch, place in batches:
                 if collate_fn:
-                    built = collate_fn(dataset._rows(batch))
+                    built = transform.collated(collate_fn, batch, place)
                 elif as_stored and isinstance(batch, dict):
                     built = finish(batch)
                 else:
-                    built = collate(dataset._rows(batch), ragged)
+                    built = collate(transform.rows(batch, place), ragged)
+                    built = for_sending(built) if in_worker and as_stored else built
                 yield built, activity.take_counts()
 
-    def __getitem__(self, order: Step) -> Any:
-        """torch hands steps to its workers in turn, so each goes on with a stream of its own."""
-        step, share = order
+    def bundle(self) -> int:
+        """How many batches a worker sends at once. Users' functions may make them of any size."""
+        dataset, layout = self.dataset, self.dataset._feed.blend.layout
+        if not isinstance(layout, Pack) or self._collate_fn or dataset._transform.function:
+            return 1
+        fitting = _BUNDLE_TOKENS // (layout.seq_len * dataset._cluster.batch_size)
+        return max(1, min(_LARGEST_BUNDLE, fitting))
+
+    def __getitem__(self, order: Step) -> list[Built]:
+        """torch hands orders to its workers in turn, so each goes on with a stream of its own."""
+        step, bundle, share = order
         if share is not None:
             worker = get_worker_info()
             stride = worker.num_workers if worker else 1
             self._stream = zip(count(step, stride), self.batches(share.of_worker(step, stride)))
-        built, batch = next(self._stream, (None, None))
-        if built != step:
-            raise RuntimeError(f"A worker was asked for step {step}, but its next one is {built}.")
-        return batch
+        built = dict(islice(self._stream, bundle))
+        if (first := next(iter(built), None)) != step:
+            raise RuntimeError(f"A worker was asked for step {step}, but its next one is {first}.")
+        return list(built.values())

@@ -2,18 +2,21 @@
 
 import re
 import secrets
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from shardfmt import options
 from shardfmt.errors import NotFoundError, UsageError
-from shardfmt.format import pending
-from shardfmt.format.manifest import FILE_PATTERN, digest_of, encode_manifest, manifest_file
+from shardfmt.format import history, pending
+from shardfmt.format import manifest as manifests
+from shardfmt.format.manifest import Manifest, digest_of, encode_manifest, manifest_file
 from shardfmt.format.versions import (
     newest_manifest,
     newest_number,
@@ -29,6 +32,11 @@ from shardfmt.write.target import Sweep
 
 GRACE_HOURS = 24
 
+_PLAN_PATTERN = r"plans/[0-9a-f]{32}-[0-9a-f]{32}\.plan"
+FILE_PATTERN = f"{manifests.FILE_PATTERN}|{history.BAD_ROWS_PATTERN}|{_PLAN_PATTERN}"
+"""The files that stay for as long as a version needs them."""
+
+_WORK = (pending.CLAIMS, pending.PARTS, pending.CONVERSIONS)
 _SWEEP_SECONDS = 120
 _DELETES_A_ROUND = 256
 
@@ -57,20 +65,16 @@ def gc(
         raise UsageError(f"grace_hours must be 0 or more, not {grace_hours!r}.")
     store = open_store(path) if split is None else open_store(path).child(split)
     number, newest = newest_manifest(store)
-    if (
-        newest is None
-        and not any(store.child(pending.CLAIMS).files())
-        and not any(store.child(pending.PARTS).files())
-    ):
+    if newest is None and not any(any(store.child(folder).files()) for folder in _WORK):
         open_reader(path, split)  # Says why there is nothing here to collect.
     pins = [pin] if isinstance(pin, str | int) else pin
     pinned = {open_reader(path, split, version=version).number for version in pins}
-    old = {}
+    old, versions = {}, _Versions(store, {number: _needs(newest)})
     if keep is not None and newest:
-        present = [n for n in range(1, number + 1) if read_manifest(store, n)]
+        present = [n for n in range(1, number + 1) if versions.needs(n)]
         older = present[: -options.whole("keep", keep)]
         old = {n: version_label(n, newest) for n in older if n not in pinned}
-    files = collect(store, set(old), grace_hours, dry_run)
+    files = _collect(versions, set(old), grace_hours, dry_run)
     return {
         "versions": list(old.values()),
         "files": sorted(file.name for file in files),
@@ -78,37 +82,66 @@ def gc(
     }
 
 
-def collect(store: Store, old: set[int], grace_hours: float, dry_run: bool = False) -> list[Entry]:
+def collect(store: Store, old: set[int], grace_hours: float) -> None:
     """Remove the versions numbered in `old`, and then every file that is not needed."""
-    deadline = time.time() - grace_hours * 3600
+    _collect(_Versions(store, {}), old, grace_hours, dry_run=False)
+
+
+@dataclass
+class _Versions:
+    """Reads each manifest once: one never changes, except to need nothing."""
+
+    store: Store
+    known: dict[int, set[str]]
+
+    def needs(self, number: int) -> set[str]:
+        if number not in self.known:
+            self.known[number] = _needs(read_manifest(self.store, number))
+        return self.known[number]
+
+
+def _needs(manifest: Manifest | None) -> set[str]:
+    if manifest is None:
+        return set()
+    digests = {manifest.fingerprint, *map(digest_of, manifest.files()), *history.digests(manifest)}
+    return set(map(sys.intern, digests))  # Appended versions share most of them.
+
+
+def _key(file: Entry) -> str:
+    """A file's digest; for a plan, the fingerprint of the version that it is for."""
+    return digest_of(file.name).partition("-")[0]
+
+
+def _collect(versions: _Versions, old: set[int], grace_hours: float, dry_run: bool) -> list[Entry]:
+    store, deadline = versions.store, time.time() - grace_hours * 3600
+    versions.known |= {number: set() for number in old}
     if not dry_run:
         for number in old:
             store.put(manifest_file(number), encode_manifest(None))
     entries = list(store.entries())
-    needed, dead = _survey(store, old, deadline)
-    unneeded = [
-        e for e in entries if re.fullmatch(FILE_PATTERN, e.name) and digest_of(e.name) not in needed
-    ]
+    needed, dead = _survey(versions, deadline)
+    unneeded = [e for e in entries if re.fullmatch(FILE_PATTERN, e.name) and _key(e) not in needed]
     litter = re.compile(rf"{DRAFT_PATTERN}|{pending.SWEEPS}/[0-9a-f]{{16}}\.json")
     stale = [e for e in entries if litter.fullmatch(e.name) and e.modified <= deadline]
     if dry_run:
         return [*dead, *stale, *unneeded]
     # Dead parts go first, so that none is committed without its files.
     store.delete_all([entry.name for entry in (*dead, *stale)])
-    return [*dead, *stale, *_sweep(store, unneeded)]
+    return [*dead, *stale, *_sweep(versions, unneeded)]
 
 
-def _sweep(store: Store, files: list[Entry]) -> list[Entry]:
+def _sweep(versions: _Versions, files: list[Entry]) -> list[Entry]:
     """Delete those of `files` that are still not needed once writers can see what is to go."""
+    store = versions.store
     name, swept, renewal = f"{pending.SWEEPS}/{secrets.token_hex(8)}.json", [], 0.0
     try:
         while files:
             if time.time() > renewal:
                 renewal = time.time() + _SWEEP_SECONDS / 2
-                sweep = Sweep(time.time() + _SWEEP_SECONDS, {digest_of(f.name) for f in files})
+                sweep = Sweep(time.time() + _SWEEP_SECONDS, set(map(_key, files)))
                 store.put(name, msgspec.json.encode(sweep))
-                needed, _ = _survey(store, set(), 0)
-                files = [file for file in files if digest_of(file.name) not in needed]
+                needed, _ = _survey(versions, 0)
+                files = [file for file in files if _key(file) not in needed]
             now, files = files[:_DELETES_A_ROUND], files[_DELETES_A_ROUND:]
             store.delete_all([file.name for file in now])
             swept += now
@@ -118,14 +151,15 @@ def _sweep(store: Store, files: list[Entry]) -> list[Entry]:
     return swept
 
 
-def _survey(store: Store, old: set[int], deadline: float) -> tuple[set[str], list[Entry]]:
+def _survey(versions: _Versions, deadline: float) -> tuple[set[str], list[Entry]]:
     """The digests of the files that are needed, and the pending files of dead writers.
 
     A writer names a file in a claim, then in a part's record, then in a manifest, and makes each
     before it deletes the one before. Looking in that order cannot miss it.
     """
+    store = versions.store
     jobs: dict[str, list[Entry]] = defaultdict(list)
-    for folder in (pending.CLAIMS, pending.PARTS):
+    for folder in _WORK:
         for entry in store.child(folder).entries():
             if re.fullmatch(pending.PATTERN, name := f"{folder}/{entry.name}"):
                 jobs[entry.name.partition("/")[0]].append(entry._replace(name=name))
@@ -137,11 +171,9 @@ def _survey(store: Store, old: set[int], deadline: float) -> tuple[set[str], lis
         for entry in entries:
             if entry.name.startswith(pending.CLAIMS):
                 needed.add(digest_of(entry.name))
-                continue
-            with suppress(NotFoundError):
-                record = read_sealed(store, entry.name)
-                needed.update(map(digest_of, record.files() if record else ()))
+            elif entry.name.startswith(pending.PARTS):
+                with suppress(NotFoundError):
+                    needed |= _needs(read_sealed(store, entry.name))
     for number in range(1, newest_number(store) + 1):
-        if number not in old and (manifest := read_manifest(store, number)):
-            needed.update(map(digest_of, manifest.files()))
+        needed |= versions.needs(number)
     return needed, dead

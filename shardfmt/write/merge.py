@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import Future
 
 from shardfmt.errors import UsageError
+from shardfmt.format import history
 from shardfmt.format.combine import combine
 from shardfmt.format.manifest import index_file
 from shardfmt.read.dataset import Dataset
@@ -12,8 +12,8 @@ from shardfmt.read.dataset import open as open_dataset
 from shardfmt.read.opening import open_reader
 from shardfmt.read.reader import Reader
 from shardfmt.storage import Location, open_store
+from shardfmt.storage.upload import Uploads
 from shardfmt.write.output import Intent, Output
-from shardfmt.write.shards import unfinished
 from shardfmt.write.target import Target
 
 
@@ -36,6 +36,8 @@ def merge(
     whole = combine(
         {f"{r.store.location} (number {n})": r.manifest for n, r in enumerate(readers, 1)}
     )
+    if len(readers) > 1:  # No call of `convert` gives this.
+        whole.made_with.pop(history.KEY, None)
     output = Output(open_store(out), Intent.of(version, append, overwrite))
     with output.aborting_on_error():
         for reader in readers:
@@ -47,10 +49,10 @@ def merge(
 def _copy(reader: Reader, target: Target) -> None:
     for name in reader.manifest.indexes():
         target.put(index_file(name), reader.index_bytes(name))
-    uploads: list[Future[object]] = []
+    uploads = Uploads()
     fetched = reader.fetch_runs(range(len(reader.runs)))  # They are checked, and cover every byte.
     for shard in reader.manifest.shards:
-        draft = target.store.draft()
+        draft = target.draft()
         try:
             for _ in range(shard.runs):
                 draft.write(next(fetched))
@@ -58,6 +60,5 @@ def _copy(reader: Reader, target: Target) -> None:
         except BaseException:
             draft.discard()
             raise
-        uploads = unfinished([*uploads, upload] if upload else uploads)
-    for upload in uploads:
-        upload.result()
+        uploads.add(upload)
+    uploads.wait()

@@ -12,8 +12,8 @@ import msgspec
 import pyarrow as pa
 
 from shardfmt.errors import DamageError, StorageError, UsageError
+from shardfmt.format import history, pending
 from shardfmt.format import manifest as manifests
-from shardfmt.format import pending
 from shardfmt.format.combine import combine, logical_schema
 from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
 from shardfmt.format.pending import Job
@@ -28,10 +28,11 @@ from shardfmt.format.versions import (
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
 from shardfmt.write import gc, parts
+from shardfmt.write.board import Board
 from shardfmt.write.index import IndexWriter, with_few_run_files
 from shardfmt.write.target import Target
 
-_OUR_FILE = re.compile(f"{manifests.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
+_OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,15 @@ class Intent:
 class Output:
     """Collects shards in order. Until `commit`, readers see the folder as it was."""
 
-    def __init__(self, store: Store, intent: Intent, part: int = 0, job: Job | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        intent: Intent,
+        part: int = 0,
+        job: Job | None = None,
+        target: Target | None = None,
+    ) -> None:
+        """`target` is for a writer that shares its claims with others."""
         self.store, self._intent, self._part = store, intent, part
         # A dataset that is to be replaced need not be readable.
         self._base_number, base = (
@@ -75,7 +84,7 @@ class Output:
         self._job = job = job and replace(job, purpose=f" {replaces} {intent.append}")
         writer = f"{job.folder}/{part}" if job else secrets.token_hex(8)
         is_alone = not (job or intent.adds or self._base_number)
-        self.target = Target(store, None if is_alone else f"{pending.CLAIMS}/{writer}")
+        self.target = target or Target(store, None if is_alone else f"{pending.CLAIMS}/{writer}")
         if job:
             parts.reopen_part(
                 store, job, part, is_repeatable=bool(intent.version) or not intent.append
@@ -88,12 +97,22 @@ class Output:
         self._index.add(shard)
 
     def finish(
-        self, kind: pa.StructType, made_with: dict[str, Any], tokenizer: Tokenizer | None = None
+        self,
+        kind: pa.StructType,
+        made_with: dict[str, Any],
+        tokenizer: Tokenizer | None = None,
+        likely: bytes = b"",
     ) -> None:
-        """Commit the shards, which hold samples that were given as `kind`."""
+        """Commit the shards, which hold samples that were given as `kind`.
+
+        `likely` is the encoded schema as a writer had it. Decoding renames the entries of a map,
+        which would change the fingerprint.
+        """
         schema = logical_schema(kind, self._shards)
         lists = self._index.finish(schema)
         encoded = schema.serialize().to_pybytes()
+        if likely and manifests.decode_schema(likely).serialize().to_pybytes() == encoded:
+            encoded = likely
         self.commit(
             Manifest(
                 fingerprint=manifests.fingerprint(encoded, self._shards),
@@ -109,7 +128,7 @@ class Output:
 
     def commit(self, manifest: Manifest) -> None:
         """Publish a version, or a part of one; whoever sees all parts closed publishes them."""
-        self.target.check_claims(manifest.files())
+        spare = self.target.check_claims(manifest.files()) - history.digests(manifest)
         whole: Manifest | None = manifest
         if self._job:
             parts.record_part(self.store, self._job, self._part, manifest)
@@ -123,7 +142,10 @@ class Output:
         self.target.release()
         if not self._intent.adds and (number > 1 or self._leftovers):
             self.store.delete_all([n for n in self._leftovers if re.fullmatch(DRAFT_PATTERN, n)])
+            Board(self.store, "", [self.store]).clear_abandoned()
             gc.collect(self.store, set(range(1, number)), gc.GRACE_HOURS)
+        elif spare and not self._job:
+            gc.collect(self.store, set(), gc.GRACE_HOURS)
 
     def abort(self) -> None:
         """Let `gc` have what was written. If the store has just failed, that can wait."""
@@ -175,7 +197,9 @@ class Output:
         if self._intent.version is not None:
             names[self._intent.version] = number
         if base and self._intent.append:
+            appended = history.appended(base, ours)
             ours = combine({self.store.location: base, "The data to append": ours})
+            ours.made_with.update(appended)
         return msgspec.structs.replace(with_few_run_files(ours, self.target), names=names)
 
     def _is_ours(self, found: Manifest, number: int, ours: Manifest) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,6 +41,19 @@ def with_ids(records: pa.StructArray, id_fields: tuple[str, ...] | None) -> pa.S
         if carried is not None:
             ids = _parsed(carried).fill_null(ids)
     return arrays.join_struct({ID: ids, **fields}, count)
+
+
+def id_words(ids: pa.Array) -> tuple[arrays.Array, arrays.Array]:
+    """The first and the last eight bytes of each id, as big-endian numbers."""
+    words = np.frombuffer(ids.buffers()[1] or b"", ">u8", 2 * len(ids), 16 * ids.offset)
+    return words[::2].astype(np.uint64), words[1::2].astype(np.uint64)
+
+
+def scattered(high: arrays.Array, low: arrays.Array) -> arrays.Array:
+    """Evenly spread numbers, also for ids that users counted up. Validation splits depend on it."""
+    golden = np.uint64(0x9E3779B97F4A7C15)
+    mixed: arrays.Array = (high * golden + low) * golden
+    return mixed
 
 
 def _ids_from_fields(fields: dict[str, pa.Array], names: tuple[str, ...], count: int) -> pa.Array:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +14,7 @@ from shardfmt.format.casts import conform, narrowest
 from shardfmt.format.shard import EncodedShard, ShardEncoder
 from shardfmt.format.types import unify
 from shardfmt.storage.store import Draft
+from shardfmt.storage.upload import Uploads
 from shardfmt.write.target import Target
 
 SHARD_SIZE = "128MiB"
@@ -31,17 +31,6 @@ def shard_size_of(value: int | str) -> int:
     return size
 
 
-def unfinished(uploads: list[Future[object]]) -> list[Future[object]]:
-    """The uploads that are still running. One that has failed raises its error."""
-    running = []
-    for upload in uploads:
-        if upload.done():
-            upload.result()
-        else:
-            running.append(upload)
-    return running
-
-
 class ShardWriter:
     """Writes shards to a store, holding one chunk in memory, and reports each to `on_shard`.
 
@@ -53,8 +42,7 @@ class ShardWriter:
     ) -> None:
         self.kind = pa.struct([])
         """The type of the samples as they were given."""
-        self.uploads: list[Future[object]] = []
-        """Shards that are still on their way. A commit must wait for them."""
+        self.uploads = Uploads()
         self._drafts: list[Draft] = []
         self._stored_kind, self._has_samples = pa.struct([]), False
         self._target, self._shard_size, self._on_shard = target, shard_size, on_shard
@@ -82,6 +70,17 @@ class ShardWriter:
                 self._write_chunk()
             start = stop
 
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.finish()
+        finally:
+            if self._open:
+                self._open[1].discard()
+
     def finish(self) -> None:
         if self._chunk:
             self._write_chunk()
@@ -101,7 +100,7 @@ class ShardWriter:
         block_size = min(shard.BLOCK_SIZE, self._shard_size)
         for start, stop in pairwise(_even_cuts(arrays.value_sizes(samples), block_size)):
             if self._open is None:
-                draft = self._target.store.draft()
+                draft = self._target.draft()
                 self._drafts.append(draft)
                 self._open = ShardEncoder(kind, draft.write), draft
             self._open[0].add_block(samples[start:stop])
@@ -112,8 +111,7 @@ class ShardWriter:
         if self._open:
             encoder, draft = self._open
             encoded = encoder.finish()
-            if upload := self._target.publish(draft, encoded.entry.file):
-                self.uploads = [*unfinished(self.uploads), upload]
+            self.uploads.add(self._target.publish(draft, encoded.entry.file))
             self._open = None
             self._on_shard(encoded)
 

@@ -30,6 +30,9 @@ class Target:
     claims: str | None
     """This writer's folder of claims. The first writer of a dataset needs none."""
 
+    def draft(self) -> Draft:
+        return self.store.draft(self.claims or "")
+
     def put(self, name: str, data: bytes) -> None:
         self._claim(name)
         self.store.put(name, data)
@@ -38,24 +41,28 @@ class Target:
         self._claim(name)
         return draft.publish(name)
 
-    def check_claims(self, names: list[str]) -> None:
-        if self.claims and not set(self.store.child(self.claims).files()) >= set(
-            map(digest_of, names)
-        ):
+    def check_claims(self, names: list[str]) -> set[str]:
+        """Check that these files are still claimed, and return the other claims."""
+        needed = set(map(digest_of, names))
+        claimed = set(self.store.child(self.claims).files()) if self.claims else needed
+        if not claimed >= needed:
             raise StorageError(
                 f"gc took this writer for dead, and removed its files from {self.store.location}."
                 "\nWrite them again, and give gc a longer grace period."
             )
+        return claimed - needed
 
     def release(self) -> None:
         """Give up the claims, once a manifest names the files or nothing ever will."""
         if self.claims:
-            claims = self.store.child(self.claims)
-            self.store.delete_all([f"{self.claims}/{name}" for name in claims.files()])
+            self.store.clear(self.claims)
 
     def _claim(self, name: str) -> None:
         if self.claims:
-            self.store.put(f"{self.claims}/{digest_of(name)}", b"")
+            try:
+                self.store.child(self.claims).put(digest_of(name), b"")
+            except StorageError as error:
+                raise type(error)(f"Cannot write {self.store.locate(name)}.\n{error}") from None
             while self._is_being_swept(digest_of(name)):
                 time.sleep(0.1)
 

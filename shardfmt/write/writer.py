@@ -97,8 +97,7 @@ class Writer:
         with self._all_or_nothing():
             self._flush()
             self._shards.finish()
-            for upload in self._shards.uploads:
-                upload.result()
+            self._shards.uploads.wait()
         self._state = "failed"  # Until the commit is through.
         with self._output.aborting_on_error():
             self._output.finish(self._shards.kind, {"id_fields": self._id_fields})

@@ -7,7 +7,7 @@ import pytest
 
 import shardfmt
 from shardfmt import InputError
-from tests.support import plain, public_files, user_columns, write, write_jsonl
+from tests.support import PUBLIC_DATA, plain, public_files, user_columns, write, write_jsonl
 
 RECORDS = [{"n": n, "text": f"t{n}", "list": [n] * (n % 3), "x": n / 2} for n in range(1000)]
 TABLE = pa.Table.from_pylist(RECORDS)
@@ -30,7 +30,7 @@ FORMS = ["parquet", "file", "stream"]
     ("rows", "unit"), [(1, 9000), (7, 999), (300, 4000), (1000, 3000), (300, 10**7)]
 )
 def test_a_file_cut_into_units_gives_each_row_once(tmp_path, monkeypatch, form, rows, unit):
-    monkeypatch.setattr("shardfmt.converters.units._SMALLEST_UNIT", unit)
+    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", unit)
     source = TABLE if form == "table" else save(TABLE, tmp_path / "no ending", form, rows)
     data = shardfmt.convert(source, tmp_path / "out", workers=1)
     assert data.to_arrow().equals(TABLE)
@@ -127,3 +127,13 @@ def test_public_files_read_back(tmp_path, path):
             assert plain(stored[name].to_pylist()) == expected
             assert [sample[name] for sample in samples] == expected
     assert repr(plain(list(shardfmt.StreamingDataset(data, batch_size=3)))) == repr(samples)
+
+
+@pytest.mark.skipif(not PUBLIC_DATA.exists(), reason="no public test files")
+def test_files_with_maps_keep_their_released_fingerprints(tmp_path):
+    for name, start in [
+        ("map_no_value", "4f4e9b33a59bfd82"),
+        ("nullable.impala", "ef9cec64f0fcc9"),
+    ]:
+        data = shardfmt.convert(PUBLIC_DATA / f"parquet/{name}.parquet", tmp_path / name)
+        assert data.fingerprint.startswith(start)

@@ -1,10 +1,16 @@
+import json
+import sys
+
 import pyarrow as pa
 import pytest
+import tokenizers
 import transformers
 
 import shardfmt
 from shardfmt import InputError, UsageError
-from tests.support import contents, plain, user_columns
+from shardfmt.converters.tokens import encoder
+from tests.converters.chat_styles import small_tokenizer
+from tests.support import ROOT, contents, plain, user_columns, write_jsonl
 
 TEXTS = ["Hello, world!", "", "caf\u00e9 \U0001f600\n\n  x", "word " * 2000]
 TABLE = pa.table({"text": TEXTS, "n": range(4)})
@@ -88,3 +94,64 @@ def test_bad_options_are_named(tmp_path, options, kind, message):
 def test_tokens_that_are_there_already_are_not_replaced(tmp_path):
     with pytest.raises(InputError, match="a column 'input_ids' already"):
         shardfmt.convert(pa.table({"text": ["a"], "input_ids": [[1]]}), tmp_path, tokenizer="bytes")
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_bytes_do_not_depend_on_the_fast_back_end(tmp_path, monkeypatch, name):
+    reference = download(name)
+    texts = [*(page.read_text("utf-8")[:3000] for page in ROOT.glob("docs/*.md")), "\x04\x06 \x1d"]
+    chats = [[{"role": r, "content": text} for r in ("user", "assistant")] for text in texts]
+    table = pa.table({"messages": chats})
+    options = {"tokenizer": reference, "chat_field": "messages"}
+    if reference.chat_template is None:
+        table, options = pa.table({"text": texts}), {"tokenizer": reference}
+        expected = [[*ids, 50256] for ids in reference(texts)["input_ids"]]
+    else:
+        expected = reference.apply_chat_template(chats, return_dict=True)["input_ids"]
+    monkeypatch.setattr(encoder, "_WORTH_SHORTCUTS", 0)
+    for folder in ("with", "without"):
+        encoder.encoder_of.cache_clear()
+        assert tokens(shardfmt.convert(table, tmp_path / folder, **options)) == expected
+        monkeypatch.setitem(sys.modules, "fastokens", None)
+    assert contents(tmp_path / "with") == contents(tmp_path / "without")
+
+
+def test_special_tokens_go_around_every_text_even_an_empty_one(tmp_path):
+    backend = tokenizers.Tokenizer.from_str(small_tokenizer("byte-level").to_str())
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 1), ("<s>", 0))
+    texts = ["", "", *TEXTS[:3], ""]
+    data = shardfmt.convert(pa.table({"text": texts}), tmp_path, tokenizer=backend)
+    assert tokens(data) == [each.ids for each in backend.encode_batch(texts)]
+
+
+@pytest.mark.parametrize("layout", [shardfmt.Pack(128), shardfmt.Pad(128)])
+def test_a_chats_labels_hold_its_replies_though_eos_is_pad(tmp_path, layout):
+    backend = small_tokenizer("byte-level")
+    turns = [{"from": who, "value": f"I am {who}"} for who in ("human", "gpt", "human", "gpt")]
+    source = write_jsonl(tmp_path / "chats.jsonl", [{"conversations": turns}])
+    options = {"chat_field": "conversations", "chat_template": "chatml", "eos_token": "<|im_end|>"}
+    data = shardfmt.convert(source, tmp_path / "out", tokenizer=backend, **options)
+    assert data.schema.field("__loss_mask__").type == pa.list_(pa.bool_())
+    [row] = shardfmt.StreamingDataset(data, batch_size=1, layout=layout)
+    assert row["input_ids"][-1] == backend.token_to_id("<|im_end|>")
+    labels = [label for label in row["labels"].tolist() if label != -100]
+    assert backend.decode(labels, skip_special_tokens=False) == "I am gpt<|im_end|>" * 2
+
+
+def test_a_bad_chat_is_named_by_its_file_and_line(tmp_path):
+    good = {"messages": [{"role": "assistant", "content": "Hi"}]}
+    source = write_jsonl(tmp_path / "chats.jsonl", [good, good, {"messages": "Hi"}])
+    options = {"tokenizer": "bytes", "chat_field": "messages", "chat_template": "chatml"}
+    with pytest.raises(InputError, match=r"chats\.jsonl, line 3: 'messages' is a string"):
+        shardfmt.convert(source, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize("last_line", ["", "not JSON\n"])
+def test_a_template_sees_a_files_own_key_order_nulls_and_numbers(tmp_path, last_line):
+    tools = [{"a": 1, "b": None}, {"b": "x", "a": 2.5}, {"a": 1.0}]
+    turns = [{"role": "assistant", "content": "Hi"}]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns, "tools": [t]} for t in tools])
+    source.write_text(source.read_text() + last_line)
+    options = {"tokenizer": "bytes", "chat_field": "messages", "chat_template": "chatml"}
+    data = shardfmt.convert(source, tmp_path / "out", skip_bad_rows=True, **options)
+    assert [bytes(ids).decode().split("\n")[2] for ids in tokens(data)] == [*map(json.dumps, tools)]

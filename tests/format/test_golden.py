@@ -91,3 +91,12 @@ def test_a_reader_written_from_the_spec_agrees():
     ]
     assert lengths == [len(sample["input_ids"]) for sample in samples]
     assert tokens == sum(lengths) == manifest["lists"]["input_ids"]["tokens"]
+
+
+def test_the_golden_chats_keep_their_mask_and_their_stored_plan(monkeypatch):
+    monkeypatch.delattr("shardfmt.plan.planner.Plan._count")
+    [batch] = loader(
+        FOLDER.with_name("format-2"), layout=shardfmt.Pack(256), batch_size=1, shuffle=True
+    )
+    trained = batch["labels"][batch["labels"] != -100].tolist()
+    assert bytes(trained) == b"Right.<|im_end|>Down.<|im_end|>"

@@ -1,10 +1,16 @@
 import json
+import struct
+import tracemalloc
 
+import numpy as np
 import pytest
+import zstandard
 
 import shardfmt
 from shardfmt import DamageError, Pack, ShardfmtError, StorageError
 from shardfmt.format import manifest
+from shardfmt.format.checksums import checksum, digest
+from shardfmt.format.tables import decode_table, encode_table
 from shardfmt.read.opening import open_reader
 from shardfmt.read.verify import find_damage
 from tests.support import contents, loader, plain, write_tokens
@@ -84,8 +90,8 @@ def reseal(folder, change):
 
 
 def test_an_unknown_format_version_is_refused(folder):
-    reseal(folder, lambda fields: fields.update(format=2))
-    with pytest.raises(StorageError, match=r"000001\.json has format version 2.*\nUpgrade"):
+    reseal(folder, lambda fields: fields.update(format=3))
+    with pytest.raises(StorageError, match=r"000001\.json has format version 3.*\nUpgrade"):
         shardfmt.open(folder)
 
 
@@ -112,3 +118,104 @@ def test_a_manifest_that_contradicts_itself_or_points_outside_is_refused(folder,
     reseal(folder, change)
     with pytest.raises(DamageError, match=r"000001\.json"):
         epoch(folder)
+
+
+def forge_index(folder, name, change):
+    """Replace an index file, and keep every checksum right. Returns the new name."""
+    data = change((folder / manifest.index_file(name)).read_bytes())
+    (folder / manifest.index_file(digest(data))).write_bytes(data)
+    return digest(data)
+
+
+def claiming(**first_values):
+    def change(data):
+        table = {name: values.astype(np.uint64) for name, values in decode_table(data).items()}
+        for name, value in first_values.items():
+            table[name][0] = value
+        return encode_table(table)
+
+    return change
+
+
+def claiming_a_size(size):
+    return lambda data: struct.pack("<IBBQ", 0xFD2FB528, 0xC0, 0x38, size) + b"\x01\x00\x00"
+
+
+def forged_runs(change):
+    def forge(folder, fields):
+        fields["runs"][0] = forge_index(folder, fields["runs"][0], change)
+
+    return forge
+
+
+def forged_lengths(change):
+    def forge(folder, fields):
+        columns = fields["lengths"][0]["columns"]
+        columns["input_ids"] = forge_index(folder, columns["input_ids"], change)
+
+    return forge
+
+
+def forged_blocks(change):
+    def forge(folder, fields):
+        shard = fields["shards"][0]
+        path = folder / manifest.shard_file(shard["name"])
+        data = path.read_bytes()
+        index = change(data[-shard["index_size"] :])
+        size = path.write_bytes(data[: -shard["index_size"]] + index)
+        shard.update(size=size, index_size=len(index), index_checksum=f"{checksum(index):016x}")
+
+    return forge
+
+
+def forged_sample_count(folder, fields):
+    first = decode_table((folder / manifest.index_file(fields["runs"][0])).read_bytes())["samples"]
+    forged_runs(claiming(samples=int(first[0]) + 2**34))(folder, fields)
+    fields["shards"][0]["samples"] += 2**34
+    fields["lengths"][0].update(samples=fields["lengths"][0]["samples"] + 2**34, columns={})
+
+
+def forged_entry(**values):
+    return lambda folder, fields: fields["shards"][0].update(values)
+
+
+def first_sample(folder):
+    return shardfmt.open(folder)[0]
+
+
+def first_batch(folder):
+    return next(iter(loader(folder, batch_size=2, layout=Pack(8), shuffle=True)))
+
+
+FALSE_SIZES = {
+    "a run's raw size": (forged_runs(claiming(raw_size=2**40)), epoch),
+    "a run's raw size, within the limit": (forged_runs(claiming(raw_size=2**31)), epoch),
+    "a run's size": (forged_runs(claiming(size=2**60)), epoch),
+    "a run's size, with the sign bit": (forged_runs(claiming(size=2**63 + 5)), epoch),
+    "the run table's size": (forged_runs(claiming_a_size(2**40)), epoch),
+    "a run table with no content": (forged_runs(lambda data: zstandard.compress(b"")), epoch),
+    "the lengths' size": (forged_lengths(claiming_a_size(2**40)), epoch),
+    "a sample's length": (forged_lengths(claiming(length=2**29)), first_batch),
+    "the samples": (forged_sample_count, first_batch),
+    "a shard index's own size": (forged_blocks(claiming_a_size(2**40)), first_sample),
+    "a block's raw size": (forged_blocks(claiming(raw_size=2**40)), first_sample),
+    "a block's size": (forged_blocks(claiming(size=2**60)), first_sample),
+    "a block's offset": (forged_blocks(claiming(offset=2**63 + 5)), first_sample),
+    "a block's samples": (forged_blocks(claiming(samples=2**40)), first_sample),
+    "a shard's size": (forged_entry(size=2**60), first_sample),
+    "the size of a shard's index": (forged_entry(index_size=2**60), first_sample),
+}
+
+
+@pytest.mark.parametrize("claim", FALSE_SIZES)
+def test_a_false_size_with_right_checksums_is_refused_in_little_memory(folder, claim):
+    forge, read = FALSE_SIZES[claim]
+    read(folder)
+    reseal(folder, lambda fields: forge(folder, fields))
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamageError):
+            read(folder)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()

@@ -31,9 +31,12 @@ class Bucket:
             self.put(f"{path}/{name}", data)
         return self.url(path)
 
-    def contents(self, path):
+    def names(self, path):
         listed = self.client.list_objects_v2(Bucket=self.name, Prefix=f"{path}/")
-        keys = [entry["Key"] for entry in listed.get("Contents", [])]
+        return [entry["Key"] for entry in listed.get("Contents", [])]
+
+    def contents(self, path):
+        keys = self.names(path)
         return {
             key[len(path) + 1 :]: self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
             for key in keys

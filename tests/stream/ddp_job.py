@@ -56,8 +56,9 @@ def main(data, out):
     Path(out, f"{dist.get_rank()}.json").write_text(
         json.dumps({"epochs": epochs, "weights": weights})
     )
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # Only once the model is gone. If DDP is the last to hold a gloo group, freeing it can hang.
+    dist.destroy_process_group()

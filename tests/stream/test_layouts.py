@@ -221,3 +221,40 @@ def test_a_column_that_one_sample_spoils_is_not_left_out_in_silence(tmp_path, la
 def test_an_epoch_without_batches_gets_a_warning(tmp_path, options):
     with pytest.warns(UserWarning, match="An epoch has no batches"):
         assert list(loader(write_tokens(tmp_path, [3, 4]), batch_size=3, **options)) == []
+
+
+@pytest.mark.parametrize("cells", [1, 40, 2**19])
+@pytest.mark.parametrize("fixed", [None, 16])
+def test_padded_batches_are_the_same_however_many_are_built_at_once(
+    tmp_path, monkeypatch, cells, fixed
+):
+    def padded(lists, fill):
+        width = fixed or -(-max(1, *map(len, lists)) // 2) * 2
+        return [[*each, *[fill] * (width - len(each))] for each in lists]
+
+    monkeypatch.setattr("shardfmt.read.padded._GRID_CELLS", cells)
+    records = [
+        {
+            "input_ids": [*range(n, n + a)],
+            "other": [*range(n, n + b)],
+            "score": None if n == 9 else n,
+        }
+        for n, (a, b) in enumerate(np.random.default_rng(0).integers(0, 14, (50, 2)).tolist())
+    ]
+    keys = ["input_ids", "position_ids", "labels"]
+    layout = Pad(fixed, multiple_of=2, keys=keys, with_index=True, pad_id=300)
+    options = {"batch_size": 3, "shuffle": True, "columns": ["other", "score"]}
+    batches = list(loader(write(tmp_path, records), layout=layout, **options))
+    assert len(batches) == 17
+    for made in batches:
+        tokens, other, score = zip(*(records[n].values() for n in made["__index__"]), strict=True)
+        assert torch.is_tensor(made["score"]) == (None not in score)
+        assert plain(made) == {
+            "input_ids": padded(tokens, 300),
+            "position_ids": padded([range(len(each)) for each in tokens], 0),
+            "labels": padded(tokens, X),
+            "other": padded(other, 300),
+            "other_mask": padded([[1] * len(each) for each in other], 0),
+            "score": list(score),
+            "__index__": made["__index__"].tolist(),
+        }

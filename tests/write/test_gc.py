@@ -95,3 +95,22 @@ def test_a_writer_that_needs_a_file_in_mid_sweep_waits_and_writes_it_again(tmp_p
     shardfmt.gc(tmp_path, keep=1)
     writer.join()
     assert numbers(tmp_path, "again") == [1]
+
+
+def test_stored_plans_stay_as_long_as_a_version_with_their_fingerprint(tmp_path, monkeypatch):
+    plans = []
+    for n in range(3):
+        plans.append(
+            tmp_path / f"plans/{write(tmp_path, [{'n': n}], version=n).fingerprint}-{n:032}.plan"
+        )
+        plans[-1].parent.mkdir(exist_ok=True)
+        plans[-1].write_bytes(b"")
+    reads, read = [], LocalStore.read
+    monkeypatch.setattr(
+        LocalStore, "read", lambda s, name, *a: reads.append(name) or read(s, name, *a)
+    )
+    shardfmt.gc(tmp_path, keep=2)
+    assert [plan.exists() for plan in plans] == [False, True, True]
+    assert sorted(reads) == [f"versions/{number:06}.json" for number in (1, 2, 3)]
+    write(tmp_path, [{"n": 2}], overwrite=True)
+    assert [plan.exists() for plan in plans] == [False, False, True]

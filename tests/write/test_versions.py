@@ -78,10 +78,13 @@ def test_parts_that_close_at_once_publish_once(tmp_path, options):
 
 
 def test_committing_reads_no_shard_and_readers_need_few_run_tables(tmp_path, monkeypatch):
-    opened, original = [], LocalStore.open
-    monkeypatch.setattr(
-        LocalStore, "open", lambda s, name: opened.append(name) or original(s, name)
-    )
+    opened = []
+
+    def watched(method):
+        return lambda store, name, *span: opened.append(name) or method(store, name, *span)
+
+    for method in ("open", "read"):
+        monkeypatch.setattr(LocalStore, method, watched(getattr(LocalStore, method)))
     for part in range(20):
         with Writer(tmp_path, part=part, parts=20) as writer:
             writer.write({"input_ids": [part + 1] * (part % 3)})

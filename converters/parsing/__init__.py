@@ -1,0 +1,1 @@
+"""Parts of the readers: decompressing, cutting into lines, and the details of each format."""

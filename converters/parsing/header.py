@@ -1,0 +1,112 @@
+"""The names of a CSV or TSV file's columns."""
+
+import re
+import warnings
+from collections import Counter
+
+from shardfmt import options
+from shardfmt.converters.reading import Reading
+from shardfmt.errors import InputError
+from shardfmt.format import types
+
+_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*|\d{4}-\d\d-\d\d.*", re.I)
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
+_SAY_WHICH = (
+    "Pass --header (header=True) if that row names the columns, or --no-header (header=False) "
+    "if it is data."
+)
+
+
+def has_header(reading: Reading) -> bool:
+    return reading.column_names is None if reading.header is None else reading.header
+
+
+def column_names(name: str, rows: list[list[str]], reading: Reading) -> tuple[str, ...]:
+    """`rows` are the file's first. Raises where a guess could lose a row or misname a column."""
+    if reading.column_names or not rows:
+        return reading.column_names or ()
+    if len(rows[0]) > types.MAX_FIELDS:
+        raise InputError(f"{name} has more than {types.MAX_FIELDS:,} columns. Join some of them.")
+    width = max(_filled(row[: len(rows[0])]) for row in rows) or 1
+    if not has_header(reading):
+        return tuple(f"column_{number + 1}" for number in range(len(rows[0])))
+    cells = [cell.strip() for cell in rows[0][:width]]
+    fault = _too_narrow(cells, rows[1:])
+    if reading.header is None:
+        fault = fault or _like_data(cells, rows[1:]) or _mostly_unnamed(cells)
+    names = [cell or f"column_{number + 1}" for number, cell in enumerate(cells)]
+    if fault := fault or _repeated(names):
+        raise InputError(f"{name}: {fault}")
+    if _is_units(rows[1:]):
+        _warn_of_row(name, "first row below the header", "units", rows[1])
+    return tuple(names)
+
+
+def warn_of_totals(name: str, last_row: list[str]) -> None:
+    if _TOTAL.fullmatch(last_row[0]) and any(map(_NUMBER.fullmatch, last_row)):
+        _warn_of_row(name, "last row", "totals", last_row)
+
+
+def _warn_of_row(name: str, which: str, guess: str, row: list[str]) -> None:
+    warnings.warn(
+        f"{name}: the {which} seems to hold {guess}, but becomes a sample like the others: "
+        f"{options.quoted(row, 6):.120}. If it is not one, remove it.",
+        stacklevel=2,
+    )
+
+
+def _is_units(rows: list[list[str]]) -> bool:
+    """Whether the first has no number, and holds something only above columns of numbers."""
+    if len(rows) < 3 or len(rows[0]) < 2 or any(map(_NUMBER.fullmatch, rows[0])):
+        return False
+    filled = (number for number, cell in enumerate(rows[0]) if cell.strip())
+    columns = [[row[n] for row in rows[1:] if n < len(row) and row[n]] for n in filled]
+    return all(below and all(map(_NUMBER.fullmatch, below)) for below in columns)
+
+
+def _filled(row: list[str]) -> int:
+    """Its cells up to the last that holds something. Spreadsheets often write more."""
+    return next((len(row) - n for n, cell in enumerate(reversed(row)) if cell.strip()), 0)
+
+
+def _too_narrow(cells: list[str], rows: list[list[str]]) -> str | None:
+    wider = Counter(len(row) for row in rows if _filled(row) > len(cells))
+    for width, count in wider.most_common(1):
+        if count >= 3 and count * 2 > len(rows):
+            return (
+                f"most rows have {width} cells, but the first, {options.quoted(cells, 3):.80}, has "
+                f"{len(cells)}. Remove any title or notes above the header, put cells that hold "
+                "the delimiter in quotes, or name another with --delimiter (delimiter=)."
+            )
+    return None
+
+
+def _like_data(cells: list[str], rows: list[list[str]]) -> str | None:
+    others = [row for row in rows if row[: len(cells)] != cells]
+    for number, cell in enumerate(cells):
+        below = [row[number].strip() for row in others if number < len(row)]
+        is_label = cell and len(cells) > 1 and below.count(cell) * 10 >= max(11, len(below))
+        if is_label or _NUMBER.fullmatch(cell):
+            return f"the first row may not be a header, as it holds {cell!r:.60}. {_SAY_WHICH}"
+    return None
+
+
+def _mostly_unnamed(cells: list[str]) -> str | None:
+    if (unnamed := cells[1:].count("")) and (unnamed > 1 or len(cells) == 2):
+        return (
+            f"the first row leaves {unnamed} of {len(cells)} columns without a name. If it is a "
+            f"title, or the upper of two header rows, remove it. {_SAY_WHICH}"
+        )
+    return None
+
+
+def _repeated(names: list[str]) -> str | None:
+    if any("\ufffd" in name for name in names):
+        return "the header is not UTF-8. Name its encoding, as in --encoding cp1252 (encoding=)."
+    twice, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        return (
+            f"two columns are named {twice!r}. Rename one, or name them all with --header "
+            "--column-names A,B,... (header=True, column_names=)."
+        )
+    return None

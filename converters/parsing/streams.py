@@ -1,0 +1,177 @@
+"""A file's content: decompressed, recoded to UTF-8, and held in bounded memory."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import IO, Any, BinaryIO
+
+import pyarrow as pa
+
+from shardfmt.converters.source import File
+from shardfmt.errors import InputError
+
+HEAD_SIZE = 2**16
+_MOST_IN_MEMORY = 2**25
+_FAULTS = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
+
+
+def _through_arrow(codec: str) -> Callable[[BinaryIO], Any]:
+    # Unlike the zstandard package's reader, it notices a file that is cut short.
+    return lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, codec))
+
+
+DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": _through_arrow("zstd"),
+    "br": _through_arrow("brotli"),
+}
+_COMPRESSED = re.compile(
+    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+)
+_MARKS = {
+    codecs.BOM_UTF8: None,
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass(frozen=True)
+class Content:
+    """The way to a file's content."""
+
+    file: File
+    start: bytes | None = None
+    """The file's first bytes, while it is being recognised."""
+    compression: str | None = None
+    encoding: str | None = None
+    """None if the bytes are taken as they are."""
+    ends_lines_in_returns: bool = False
+    _heads: dict[object, bytes] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, file: File, start: bytes) -> "Content":
+        match = _COMPRESSED.match(start)
+        return cls(file, start, match.lastgroup if match else None)
+
+    def as_text(self, encoding: str | None) -> "Content":
+        """In UTF-8. A byte order mark overrules `encoding`."""
+        head = self.head()
+        found = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+        return replace(self, encoding=None if found in ("utf-8", "utf-8-sig") else found)
+
+    def with_line_feeds(self) -> "Content":
+        head = self.head()
+        return replace(self, ends_lines_in_returns=b"\r" in head[:-1] and b"\n" not in head)
+
+    def recognised(self) -> "Content":
+        """Small enough to keep for each of a million files."""
+        return replace(self, start=None, _heads={})
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether reading can start anywhere."""
+        return not (self.compression or self.encoding or self.ends_lines_in_returns)
+
+    def head(self, size: int = HEAD_SIZE) -> bytes:
+        """The first `size` bytes. They are fewer only if there are no more."""
+        if (key := (size, self.encoding, self.ends_lines_in_returns)) not in self._heads:
+            self._heads[key] = self._read_head(size)
+        return self._heads[key]
+
+    def _read_head(self, size: int) -> bytes:
+        if self.start is not None:
+            with suppress(*_FAULTS, UnicodeError):
+                head = self._decoded(io.BytesIO(self.start)).read(size)
+                if len(head) == size or len(self.start) == self.file.size:
+                    return head
+        with self.open() as (stream, _):
+            return stream.read(size)
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[BinaryIO, Callable[[], int]]]:
+        """The content, and a function that says how far the file itself has been read."""
+        with self.file.open() as raw:
+            try:
+                yield self._decoded(raw), raw.tell
+            except UnicodeError as error:
+                raise InputError(
+                    f"{self.file.shown} cannot be read to its end as {self.encoding}: "
+                    f"{getattr(error, 'reason', error)}.\n"
+                    "Get a whole copy, or name its encoding with --encoding (encoding=)."
+                ) from None
+            except _FAULTS as error:
+                raise cut_short(self.file.shown, error) from None
+
+    def _decoded(self, stream: BinaryIO) -> BinaryIO:
+        if self.compression:
+            stream = DECOMPRESSORS[self.compression](stream)
+        if self.encoding or self.ends_lines_in_returns:
+            errors = "strict" if self.encoding else "surrogateescape"
+            newline = None if self.ends_lines_in_returns else ""
+            text = io.TextIOWrapper(stream, self.encoding or "utf-8", errors, newline)
+            stream = io.BufferedReader(_Recoded(text))
+        return stream
+
+
+class _Recoded(io.RawIOBase):
+    def __init__(self, text: io.TextIOBase) -> None:
+        self._text, self._left = text, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        held = self._left or self._text.read(len(buffer)).encode(errors="surrogateescape")
+        data, self._left = held[: len(buffer)], held[len(buffer) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def cut_short(place: str, fault: object) -> InputError:
+    return InputError(
+        f"{place} cannot be read to its end: {fault}.\n"
+        "It may be cut short or damaged. Get a whole copy."
+    )
+
+
+class Held:
+    """A record whose end has not been seen. A large one waits on disk: it may prove too large."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: list[bytes] = []
+        self._file: IO[bytes] | None = None
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self._parts.append(data)
+        if self.size > _MOST_IN_MEMORY:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.writelines(self._parts)
+            self._parts.clear()
+
+    def take(self) -> bytes:
+        """All that was added. It is then empty again."""
+        if self._file:
+            self._file.seek(0)
+        data = self._file.read() if self._file else b"".join(self._parts)
+        self.close()
+        return data
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self.size, self._parts, self._file = 0, [], None

@@ -1,0 +1,1 @@
+"""One call of `convert`: its units, the processes that share them, and its commit."""

@@ -1,0 +1,1 @@
+"""Tokenising text and chats, and decoding them again."""

@@ -1,0 +1,117 @@
+"""A chat's tokens, and which of them overlap the assistant's spans."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder, text_array
+from shardfmt.converters.tokens.words import Tokens, utf8_of
+from shardfmt.format import arrays
+from shardfmt.format.arrays import Array, Flags, Ints
+
+Edges = list[int]
+"""Where each span starts and stops, in turn, counted in characters."""
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+def masked_tokens(
+    encoder: Encoder | ByteEncoder, texts: Sequence[str], edges: Sequence[Edges]
+) -> tuple[Tokens, Flags]:
+    if isinstance(encoder, Encoder) and not _spelling(encoder).is_usable:
+        found = [_by_offsets(encoder, *each) for each in zip(texts, edges, strict=True)]
+        ids, masks = zip(*found, strict=True)
+        tokens = Tokens(np.array([len(each) for each in ids]), np.concatenate(ids))
+        return tokens, np.concatenate(masks)
+    array = text_array(list(texts))
+    tokens, (offsets, data) = encoder.encode(array), utf8_of(array)
+    parts = []
+    bounds = zip(pairwise(offsets), pairwise(arrays.offsets_of(tokens.lengths)), strict=True)
+    for text, its_edges, (in_data, in_ids) in zip(texts, edges, bounds, strict=True):
+        utf8, its_ids = data[slice(*in_data)], tokens.ids[slice(*in_ids)]
+        parts.append(_mask(encoder, text, its_edges, utf8, its_ids))
+    return tokens, np.concatenate(parts)
+
+
+def _mask(
+    encoder: Encoder | ByteEncoder, text: str, edges: Edges, utf8: Array, ids: Array
+) -> Flags:
+    if isinstance(encoder, ByteEncoder):
+        places = np.arange(len(utf8) + 1)
+    elif (found := _spelling(encoder).places(ids, utf8)) is not None:
+        places = found
+    else:
+        return _by_offsets(encoder, text, edges)[1]
+    return _overlapping(places[:-1], places[1:], _in_bytes(text, edges))
+
+
+class _Spelling:
+    """Finds where tokens lie from their bytes, as the fast routes give no offsets."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        tokens, ids = list(encoder.ids), np.fromiter(encoder.ids.values(), np.int64)
+        self._sizes, self._first = np.zeros((2, ids.max() + 1), np.int32)
+        if "\u0120" in encoder.ids:  # Byte-level BPE, which has a letter for each byte.
+            letters = _byte_letters()
+            self._sizes[ids] = list(map(len, tokens))
+            self._first[ids] = [letters.get(token[:1], 0) for token in tokens]
+        else:
+            self._spell(ids, map(_piece_bytes, tokens))
+        added = encoder.reference.get_added_tokens_decoder()
+        self._spell(list(added), (token.content.encode() for token in added.values()))
+        # Some put a space before a text, but not before one that starts as chats do.
+        lead = next((token.content for _, token in sorted(added.items()) if token.special), "")
+        probe = text_array([f"{lead}A cat,\n\nand  1 dog."])
+        self.is_usable = self.places(encoder.encode(probe).ids, utf8_of(probe)[1]) is not None
+
+    def _spell(self, ids: Any, spellings: Iterable[bytes]) -> None:
+        for token, data in zip(ids, spellings, strict=True):
+            self._sizes[token], self._first[token] = len(data), data[0] if data else 0
+
+    def places(self, ids: Array, utf8: Array) -> Ints | None:
+        """None unless the tokens spell the text, which a normaliser may have changed."""
+        sizes = self._sizes.take(ids)
+        places = arrays.offsets_of(sizes)
+        fits = places[-1] == len(utf8) and sizes.all()
+        return places if fits and (utf8.take(places[:-1]) == self._first.take(ids)).all() else None
+
+
+_spelling = functools.lru_cache(maxsize=1)(_Spelling)
+
+
+def _piece_bytes(token: str) -> bytes:
+    """SentencePiece writes a space as U+2581, and a byte that it has no letter for in hex."""
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("\u2581", " ").encode()
+
+
+def _byte_letters() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as letters from U+0100."""
+    plain = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = [byte for byte in range(256) if byte not in plain]
+    return {chr(byte): byte for byte in plain} | {chr(256 + n): b for n, b in enumerate(others)}
+
+
+def _by_offsets(encoder: Encoder, text: str, edges: Edges) -> tuple[Array, Flags]:
+    encoding = encoder.reference.encode(text, add_special_tokens=False)
+    starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+    return np.array(encoding.ids, np.uint32), _overlapping(starts, stops, edges)
+
+
+def _in_bytes(text: str, edges: Edges) -> Edges:
+    if text.isascii():
+        return edges
+    return list(accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *edges])))
+
+
+def _overlapping(starts: Ints, stops: Ints, edges: Edges) -> Flags:
+    """A token that holds a header's last newline and a reply's first is the assistant's too."""
+    mask = np.zeros(len(starts), bool)
+    firsts, ends = stops.searchsorted(edges[::2], "right"), starts.searchsorted(edges[1::2])
+    for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
+        mask[first:end] = True
+    return mask

@@ -1,0 +1,57 @@
+"""Stored tokens as text again, for people to read."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from shardfmt.converters.tokens.encoder import encoder_of
+from shardfmt.converters.tokens.vocabulary import BYTES_EOS, BYTES_PAD, COLUMN, Vocabulary
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array, Flags
+from shardfmt.format.manifest import Tokenizer
+
+_ADVICE = "Pass --tokenizer with the name, folder or file of the one that made it."
+# A decoder drops the space that starts its text, so each stretch gets some tokens before it.
+_CONTEXT = 4
+
+
+class Decoder:
+    def __init__(self, facts: Tokenizer | None, name: str | None) -> None:
+        """`facts` are the manifest's, and `name` is the user's choice of tokeniser."""
+        self.column = facts.column if facts else COLUMN
+        if name is not None:
+            vocabulary = Vocabulary.load(name)
+        elif facts is None:
+            raise UsageError(f"The dataset names no tokeniser.\n{_ADVICE}")
+        else:
+            try:
+                vocabulary = Vocabulary.load(facts.name)
+            except UsageError as error:
+                raise UsageError(f"{str(error).splitlines()[0]}\n{_ADVICE}") from None
+        if facts and vocabulary.fingerprint() != facts.fingerprint:
+            raise UsageError(
+                f"{name or facts.name} has another vocabulary than the {facts.name} that the "
+                f"dataset was tokenised with.\n{_ADVICE}"
+            )
+        self._definition = vocabulary.definition
+        ids = [BYTES_PAD] if self._definition is None else encoder_of(self._definition).ids.values()
+        self._size = max(ids) + 1
+
+    def stretches(self, ids: Array, mask: Flags) -> Iterator[tuple[str, bool]]:
+        """The text of each run of tokens that are all trained on, or all not."""
+        if len(unknown := ids[(ids < 0) | (ids >= self._size)]):
+            raise UsageError(f"The tokeniser has no token {unknown[0]}.\n{_ADVICE}")
+        changes = np.flatnonzero(np.diff(mask)) + 1
+        for start, stop in pairwise([0, *changes.tolist(), len(ids)] if len(ids) else []):
+            before = max(0, start - _CONTEXT)
+            context, text = self._decode(ids[before:start]), self._decode(ids[before:stop])
+            joins = text.startswith(context)
+            yield text[len(context) :] if joins else self._decode(ids[start:stop]), mask[start]
+
+    def _decode(self, ids: Array) -> str:
+        if self._definition is not None:
+            reference = encoder_of(self._definition).reference
+            return str(reference.decode(ids.tolist(), skip_special_tokens=False))
+        names = {BYTES_EOS: b"<eos>", BYTES_PAD: b"<pad>"}
+        return b"".join(names.get(n) or bytes([n]) for n in ids.tolist()).decode(errors="replace")

@@ -1,0 +1,143 @@
+"""Loading a tokeniser into plain values, so that workers need neither `transformers` nor a hub."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from shardfmt import options
+from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder, encoder_of
+from shardfmt.errors import UsageError
+from shardfmt.format.checksums import digest
+from shardfmt.format.manifest import Tokenizer
+
+COLUMN = "input_ids"
+BYTES_EOS, BYTES_PAD = 256, 257
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    name: str
+    definition: str | None
+    """A `tokenizers` tokeniser as JSON; None for the built-in `bytes`."""
+    eos_id: int | None = None
+    pad_id: int | None = None
+    tokens: dict[str, Any] = field(default_factory=dict)
+    """The texts of the special tokens by role, such as `bos_token`."""
+    chat_template: str | dict[str, str] | None = None
+
+    @classmethod
+    def load(cls, tokenizer: Any) -> "Vocabulary":
+        """From "bytes", a Hugging Face name, folder or tokenizer.json, or a loaded tokeniser."""
+        if tokenizer == "bytes":
+            return cls("bytes", None, BYTES_EOS, BYTES_PAD)
+        if isinstance(tokenizer, str | os.PathLike):
+            name, tokenizer = os.fspath(tokenizer), _load(os.fspath(tokenizer))
+        else:
+            name = getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
+        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        if not hasattr(backend, "to_str"):
+            raise UsageError(
+                f"{name} is not a fast Hugging Face tokeniser. Pass one that is, or tokenise the "
+                "text yourself into an input_ids column."
+            )
+        if os.path.exists(name):  # A dataset's bytes must not depend on where it was made.
+            name = os.path.basename(os.path.abspath(name))
+        parts = msgspec.json.decode(backend.to_str(), type=dict[str, msgspec.Raw])
+        return cls(
+            name,
+            msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode(),
+            eos_id=getattr(tokenizer, "eos_token_id", None),
+            pad_id=getattr(tokenizer, "pad_token_id", None),
+            tokens=dict(getattr(tokenizer, "special_tokens_map", {})),
+            chat_template=getattr(tokenizer, "chat_template", None),
+        )
+
+    @property
+    def encoder(self) -> Encoder | ByteEncoder:
+        return ByteEncoder() if self.definition is None else encoder_of(self.definition)
+
+    def fingerprint(self) -> str:
+        """Covers what each id means, which is what datasets must share to be used together."""
+        if self.definition is None:
+            return digest(b'"bytes"')
+        ids = encoder_of(self.definition).ids
+        return digest(json.dumps({token: ids[token] for token in sorted(ids)}).encode())
+
+    def facts(self, eos: str | int | None, pad: str | int | None) -> Tokenizer:
+        """`eos` and `pad` are the user's choices, in place of the tokeniser's own."""
+        ids = {chr(code): code for code in range(128)} | {"": BYTES_PAD}
+        if self.definition is not None:
+            ids = encoder_of(self.definition).ids
+        size = max(ids.values()) + 1
+
+        def token_id(option: str, token: str | int | None, *own: int | None) -> int | None:
+            if token is None:
+                return next((each for each in own if each is not None), None)
+            found = ids.get(token) if isinstance(token, str) else options.whole(option, token, 0)
+            if found is None or found >= size or token == "":
+                raise UsageError(
+                    f"{option} is {token!r}, which is not a token of {self.name}. "
+                    f"Pass one token's text, or an id below {size}."
+                )
+            return found
+
+        eos_id = token_id("eos_token", eos, self.eos_id, *self.frame()[1][-1:])
+        if eos_id is None:
+            raise UsageError(f"{self.name} has no end token. Pass --eos-token (eos_token=).")
+        pad_id = token_id("pad_token", pad, self.pad_id)
+        return Tokenizer(
+            self.name,
+            self.fingerprint(),
+            COLUMN,
+            size,
+            eos_id,
+            eos_id if pad_id is None else pad_id,
+        )
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokeniser puts before and after a text."""
+        if self.definition is None:
+            return [], []
+        encoder = encoder_of(self.definition)
+        for text in ("a", *encoder.ids):
+            probe = encoder.reference.encode(text)
+            if own := [n for n, added in enumerate(probe.special_tokens_mask) if not added]:
+                return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        return [], []
+
+    def text_of(self, token: int) -> str | None:
+        if self.definition is None:
+            return chr(token) if token < 128 else None
+        return str(encoder_of(self.definition).reference.id_to_token(token))
+
+    def specials(self) -> list[str]:
+        if self.definition is None:
+            return []
+        added = encoder_of(self.definition).reference.get_added_tokens_decoder()
+        return [token.content for _, token in sorted(added.items()) if token.special]
+
+
+def _load(name: str) -> Any:
+    if name.startswith(("/", ".", "~")) and not os.path.exists(os.path.expanduser(name)):
+        raise UsageError(f"Cannot load the tokeniser {name}: there is no such file or folder.")
+    try:
+        import tokenizers
+
+        if os.path.isfile(path := os.path.expanduser(name)):
+            return tokenizers.Tokenizer.from_file(path)
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except ImportError as error:
+        raise UsageError(
+            f"The tokeniser {name} needs a package that is missing ({error}).\n"
+            "Run `pip install transformers`, or use the built-in tokeniser, bytes."
+        ) from None
+    except Exception as error:  # These libraries raise every kind, plain Exception too.
+        raise UsageError(
+            f"Cannot load the tokeniser {name}: {error}\n"
+            "Pass a Hugging Face name, a folder, a tokenizer.json, or bytes."
+        ) from None

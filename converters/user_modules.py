@@ -1,0 +1,80 @@
+"""The source of a user's modules and of those that they import, found without importing any."""
+
+import ast
+import importlib.util
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from shardfmt.converters.user_code import is_users_file
+
+Module = tuple[str, str | None]
+"""Its file, and the package in which its relative imports start."""
+
+
+def is_users_module(value: Any) -> bool:
+    facts = vars(value) if isinstance(value, ModuleType) else {}
+    place = facts.get("__file__") or next(iter(facts.get("__path__") or ()), None)
+    return bool(place and is_users_file(place))
+
+
+def modules_of(module: ModuleType, with_children: bool) -> Iterator[Module]:
+    facts = vars(module)
+    if facts.get("__file__"):
+        yield facts["__file__"], facts.get("__package__")
+    for folder in facts.get("__path__", ()) if with_children else ():
+        for file in Path(folder).rglob("*.py"):
+            yield str(file), ".".join([module.__name__, *file.relative_to(folder).parts[:-1]])
+
+
+def imported(name: str, level: int, members: Iterable[str], package: str | None) -> list[Module]:
+    """The user's modules that an import statement runs."""
+    found: list[Module] = []
+    with suppress(ImportError, ValueError):
+        whole = importlib.util.resolve_name("." * level + name, package)
+        for each in (whole, *(f"{whole}.{member}" for member in members)):
+            found += [(s.origin, s.parent) for s in _specs(each) if s.has_location and s.origin]
+    return [module for module in found if is_users_file(module[0])]
+
+
+def sources(modules: Iterable[Module]) -> list[str]:
+    """Without comments, layout or paths."""
+    left, found = list(modules), dict[str, str]()
+    while left:
+        file, package = left.pop()
+        if file not in found and file.endswith(".py"):
+            with suppress(OSError, SyntaxError, ValueError):
+                found[file] = ast.dump(tree := ast.parse(Path(file).read_bytes()))
+                left += _imports(tree, package)
+    return sorted(found.values())
+
+
+def _imports(tree: ast.AST, package: str | None) -> Iterator[Module]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from imported(alias.name, 0, (), package)
+        elif isinstance(node, ast.ImportFrom):
+            yield from imported(
+                node.module or "", node.level, [a.name for a in node.names], package
+            )
+
+
+def _specs(name: str) -> Iterator[ModuleSpec]:
+    """Of each package on the way, and then of the module."""
+    first, *rest = name.split(".")
+    spec = None if first == "__main__" else importlib.util.find_spec(first)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    while spec:
+        yield spec
+        if not rest:
+            return
+        # By its last name alone, as the spec of a folder would look for its imported parent.
+        part = rest.pop(0)
+        whole, spec = f"{spec.name}.{part}", PathFinder.find_spec(part, folders)
+        if spec:
+            folders = [str(Path(folder, part)) for folder in folders]
+            spec.name = whole

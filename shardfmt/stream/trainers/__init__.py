@@ -1,0 +1,1 @@
+"""Working inside other libraries' trainers and loaders, which know nothing of shardfmt."""

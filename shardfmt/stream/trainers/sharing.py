@@ -1,0 +1,73 @@
+"""How Accelerate, or a Trainer on top of it, is about to share out a map view."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from shardfmt.errors import UsageError
+from shardfmt.stream.trainers import callers
+
+Purpose = Literal["training", "evaluation", "unknown"]
+
+_PURPOSES: dict[str, Purpose] = {"get_batch_samples": "training", "evaluation_loop": "evaluation"}
+
+
+@dataclass(frozen=True)
+class Sharing:
+    batch_size: int
+    """Of one rank."""
+    ranks: int
+    drop_last: bool
+    sampler: Literal["sequential", "random", "other"]
+    purpose: Purpose
+    has_own_loss: bool
+    """Whether the Trainer was given a `compute_loss_func`."""
+
+
+def calling_loader(view: object) -> tuple[Any, bool]:
+    """The prepared loader that is asking a view or a stream, if any, and whether in a pass."""
+    loader, is_in_pass = None, False
+    for caller, method in callers.methods_in(callers.ACCELERATE):
+        dataset = getattr(vars(caller).get("base_dataloader"), "dataset", None)
+        if view is dataset or view is getattr(dataset, "_view", None):
+            loader, is_in_pass = caller, is_in_pass or method == "__iter__"
+    return loader, is_in_pass
+
+
+def sharing_of(loader: Any) -> Sharing | None:
+    """None if the loader's batches have no fixed size."""
+    if getattr(vars(loader).get("state"), "num_processes", 1) > 1:
+        raise UsageError(
+            "With dispatch_batches, one process would read for all, and join batches of different "
+            "widths. Leave it unset: the view gives each process its own share."
+        )
+    wrappers = [loader.batch_sampler]
+    while hasattr(wrappers[-1], "batch_sampler"):
+        wrappers.append(wrappers[-1].batch_sampler)
+    size, sampler = (getattr(wrappers[-1], name, None) for name in ("batch_size", "sampler"))
+    if size is None:
+        return None
+    ranks = max(getattr(each, "num_processes", 1) for each in wrappers)
+    is_split = any(getattr(each, "split_batches", False) for each in wrappers)
+    drop_last = getattr(wrappers[-1], "drop_last", False)
+    own_size = size // ranks if is_split else size
+    return Sharing(own_size, ranks, drop_last, _kind_of(sampler), *_trainers_use())
+
+
+def _trainers_use() -> tuple[Purpose, bool]:
+    """By the method's name, since a subclass may have overridden it."""
+    if callers.is_within(callers.TRAINER):
+        for frame in callers.frames():
+            if purpose := _PURPOSES.get(frame.f_code.co_name):
+                loss = getattr(frame.f_locals.get("self"), "compute_loss_func", None)
+                return purpose, loss is not None
+    return "unknown", False
+
+
+def _kind_of(sampler: Any) -> Literal["sequential", "random", "other"]:
+    if isinstance(sampler, SequentialSampler):
+        return "sequential"
+    # torchdata has a RandomSampler of its own.
+    is_random = isinstance(sampler, RandomSampler) or type(sampler).__name__ == "RandomSampler"
+    return "random" if is_random else "other"

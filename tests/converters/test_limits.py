@@ -1,0 +1,133 @@
+import io
+import tarfile
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+import shardfmt
+from shardfmt import InputError
+from tests.converters.reading import chunks, read, saved, sources
+
+MIB = 2**20
+
+
+def bomb(start, filler, mebibytes):
+    """A few kilobytes of zstd."""
+    frame = zstandard.compress(filler * (MIB // len(filler)))
+    return zstandard.compress(start) + frame * mebibytes
+
+
+def peak_while_refusing(path, message, **options):
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            read(path, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "options", "place"),
+    [
+        ("a.jsonl", b'{}\n{"a": "', b"a", {}, "line 2"),
+        ("a.json", b'[{},\n{"a": "', b"a", {}, "line 2"),
+        ("a.txt", b"one\n", b"a", {}, "line 2"),
+        ("a.txt", b"one\n\n", b"a" * 1023 + b"\n", {"text_unit": "paragraph"}, "line 3"),
+        ("a.txt", b"", b"a\n", {"text_unit": "file"}, "line 1"),
+    ],
+)
+def test_an_endless_record_is_refused_without_being_held(
+    tmp_path, monkeypatch, name, start, filler, options, place, skip
+):
+    monkeypatch.setattr("shardfmt.format.shard.MAX_SAMPLE_SIZE", 16 * MIB)
+    monkeypatch.setattr("shardfmt.converters.parsing.streams._MOST_IN_MEMORY", MIB)
+    path = saved(tmp_path / f"{name}.zst", bomb(start, filler, 10_000))
+    message = f"{place}: the record is larger than"
+    assert peak_while_refusing(path, message, skip_bad_rows=skip, **options) < 12 * MIB
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "line"),
+    [
+        (b"a,b\n1,", b"a", 2),
+        (b"a,b\n1,", b",", 2),
+        (b'a,b\n1,"', b"a" * 1023 + b"\n", 2),
+        (b"a", b",", 1),
+        (b"a", b"a", 1),
+    ],
+)
+def test_an_endless_csv_row_is_refused(tmp_path, monkeypatch, start, filler, line):
+    monkeypatch.setattr("shardfmt.converters.parsing.dialect.MAX_ROW_SIZE", 5 * MIB)
+    path = saved(tmp_path / "a.csv.zst", bomb(start, filler, 10_000))
+    with pytest.raises(InputError, match=f"line {line}: the row is larger than"):
+        read(path)
+
+
+def test_endless_nesting_is_refused_at_once(tmp_path):
+    path = saved(tmp_path / "a.json.zst", bomb(b'[{"a": ', b"[", 10_000))
+    assert peak_while_refusing(path, "nests more than 200") < 64 * MIB
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (tarfile.REGTYPE, "sample 'a': the record is larger than"),
+        (tarfile.XHDTYPE, "claims more than 1 MiB"),
+        (tarfile.GNUTYPE_LONGNAME, "claims more than 1 MiB"),
+        (tarfile.GNUTYPE_SPARSE, "sparse file"),
+    ],
+)
+def test_a_size_claimed_in_a_tar_is_checked_before_reading(tmp_path, kind, message):
+    member = tarfile.TarInfo("a.bin")
+    member.type, member.size = kind, 2**32
+    path = saved(tmp_path / "a.tar.zst", bomb(member.tobuf(tarfile.GNU_FORMAT), b"\0", 4097))
+    assert peak_while_refusing(path, message) < MIB
+
+
+def repeated(form, rows):
+    """`rows` times a text of 1 MiB, in hardly more than that."""
+    text = pa.array(["a" * MIB])
+    if form == "runs":
+        return pa.RunEndEncodedArray.from_arrays(pa.array([rows], pa.int32()), text)
+    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), text)
+
+
+@pytest.mark.parametrize("form", ["dictionary", "runs", "parquet"])
+def test_a_value_stored_once_for_many_rows_is_unpacked_a_few_rows_at_a_time(tmp_path, form):
+    source = pa.table({"text": repeated(form, 100_000)})
+    if form == "parquet":
+        buffer = io.BytesIO()
+        pq.write_table(source, buffer, store_schema=False, dictionary_pagesize_limit=4 * MIB)
+        source = saved(tmp_path / "a.parquet", buffer.getvalue())
+    before, found = pa.total_allocated_bytes(), chunks(source)
+    for _ in range(6):
+        chunk = next(found)
+        assert pa.total_allocated_bytes() - before < 64 * MIB
+    assert chunk.records[0].as_py() == {"text": "a" * MIB}
+
+
+@pytest.mark.parametrize("form", ["dictionary", "runs", "nulls"])
+def test_an_arrow_row_that_unpacks_to_too_much_is_refused(form):
+    nulls = pa.Array.from_buffers(pa.null(), 2**40, [None])
+    items = nulls if form == "nulls" else repeated(form, 100_000)
+    table = pa.table({"list": pa.LargeListArray.from_arrays([0, 1, len(items)], items)})
+    with pytest.raises(InputError, match="the table, row 2: the record is larger than"):
+        list(sources(table)[0].split(1)[0].read())
+
+
+def test_arrow_types_may_nest_62_levels(tmp_path):
+    value = 1
+    for _ in range(62):
+        value = {"a": value}
+    assert shardfmt.convert(pa.table({"v": [value]}), tmp_path / "out", workers=1)[0]["v"] == value
+    table = pa.table({"v": [{"a": value}]})
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False)
+    for source in (table, tmp_path / "a.parquet"):
+        with pytest.raises(InputError, match="'v' nests more than 62 levels"):
+            read(source)
