@@ -1,9 +1,13 @@
 """The command line that all benchmarks share."""
 
 import argparse
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import peers_venv
+from benchmarks.harness import BenchmarkError
+from shardfmt import ShardfmtError
 
 
 def parser(module: str, description: str | None, repeats: int) -> argparse.ArgumentParser:
@@ -34,6 +38,14 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     python = options.peers_python or peers_venv.ensure(options.work / "peers")
     options.peers_python = python.absolute()
     return options
+
+
+def run(main: Callable[[], None]) -> None:
+    """An expected failure ends in its message, not in a traceback."""
+    try:
+        main()
+    except (BenchmarkError, ShardfmtError) as error:
+        sys.exit(str(error))
 
 
 def count(text: str) -> int:

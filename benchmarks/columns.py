@@ -1,4 +1,4 @@
-"""The tokens of an Arrow table, as NumPy arrays."""
+"""The columns that the benchmarks store, and their values in an Arrow table."""
 
 from itertools import pairwise
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-TOKENS = "input_ids"
+TOKENS, TEXT, BYTES = "input_ids", "text", "bytes"
 
 
 def token_arrays(table: pa.Table) -> list[NDArray[Any]]:
@@ -15,3 +15,14 @@ def token_arrays(table: pa.Table) -> list[NDArray[Any]]:
     lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     values = lists.values.to_numpy()
     return [values[start:stop] for start, stop in pairwise(lists.offsets.to_numpy().tolist())]
+
+
+def values(table: pa.Table, column: str) -> list[Any]:
+    """Arrays of tokens, strings or bytes."""
+    return token_arrays(table) if column == TOKENS else table[column].to_pylist()
+
+
+def storable(table: pa.Table, column: str) -> list[Any]:
+    """As `values`, but with tokens as bytes, which every peer reads faster than its arrays."""
+    found = values(table, column)
+    return [tokens.tobytes() for tokens in found] if column == TOKENS else found

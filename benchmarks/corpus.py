@@ -1,8 +1,10 @@
-"""Tokenising JSONL files once, for all contenders."""
+"""Tokenising JSONL files once, for all contenders, and keeping what is made from them."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import pyarrow.parquet as pq
 
 import shardfmt
 from benchmarks.columns import TOKENS, token_arrays
+from benchmarks.harness import note
 from benchmarks.verify import Tally, tally_samples
 
 
@@ -43,3 +46,25 @@ def prepare(sources: Sequence[Path], folder: Path, tokenizer: str) -> Corpus:
 
 def stored_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def name_for(files: Sequence[Path], *settings: object) -> str:
+    """A name for what is made from the files' contents with these settings."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in files:
+        with path.open("rb") as file:
+            while data := file.read(2**20):
+                digest.update(data)
+        digest.update(b"\0")
+    return digest.hexdigest()[:12]
+
+
+def once(folder: Path, make: Callable[[Path], None]) -> Path:
+    """The folder gets its name only when it is whole, so an interrupted run leaves none."""
+    if not folder.exists():
+        note(f"Writing {folder}")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            make(Path(scratch, "out"))
+            Path(scratch, "out").rename(folder)
+    return folder

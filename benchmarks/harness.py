@@ -1,4 +1,4 @@
-"""Running each contender in a process of its own, and timing them in turn."""
+"""Running each contender in a process of its own."""
 
 import json
 import os
@@ -6,13 +6,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import Contender
-from benchmarks.task import Task
-from benchmarks.verify import Tally
 
 _ROOT = Path(__file__).resolve().parent.parent
 _OFFLINE = {
@@ -25,18 +23,7 @@ _OFFLINE = {
 
 
 class BenchmarkError(Exception):
-    """A contender failed, or delivered the wrong tokens."""
-
-
-@dataclass
-class Measured:
-    """The rows of the verified epoch, and the seconds of an epoch in each repeat."""
-
-    contender: Contender
-    versions: dict[str, str]
-    rows: int
-    cpu: list[float] = field(default_factory=list)
-    wall: list[float] = field(default_factory=list)
+    """A contender failed, or delivered the wrong data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +53,6 @@ def start(
 ) -> Iterator[Worker]:
     """The contender's process, which keeps its caches and its log in `scratch`."""
     python = sys.executable if contender.is_ours else peers_python
-    caches = dict.fromkeys(["HF_HOME", "LITDATA_CACHE_DIR", "TMPDIR"], str(scratch))
     log = scratch / f"{contender.module}.log"
     with log.open("w") as errors:
         process = subprocess.Popen(
@@ -77,7 +63,7 @@ def start(
             text=True,
             bufsize=1,
             cwd=_ROOT,
-            env={**environment, **_OFFLINE, **caches},
+            env=confined(environment, scratch),
         )
     try:
         yield Worker(contender, process, log)
@@ -89,32 +75,11 @@ def start(
             process.wait()
 
 
-def race(tasks: Mapping[Worker, Task], expected: Tally, repeats: int) -> list[Measured]:
-    """Verify an untimed epoch of each, then time one at a time, so that drift hits all alike."""
-    results = {worker: _warm_up(worker, task, expected) for worker, task in tasks.items()}
-    workers = list(tasks)
-    for repeat in range(repeats):
-        note(f"Repeat {repeat + 1} of {repeats}")
-        first = repeat % len(workers)
-        for worker in workers[first:] + workers[:first]:
-            seconds = worker.ask("measure", **asdict(replace(tasks[worker], seed=repeat + 1)))
-            results[worker].cpu.append(seconds["cpu"])
-            results[worker].wall.append(seconds["wall"])
-    return list(results.values())
+def confined(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    """The environment with no telemetry or update checks, and with all caches in `scratch`."""
+    caches = dict.fromkeys(["HF_HOME", "LITDATA_CACHE_DIR", "TMPDIR"], str(scratch))
+    return {**environment, **_OFFLINE, **caches, "SHARDFMT_CACHE_DIR": str(scratch / "shardfmt")}
 
 
 def note(message: str) -> None:
     print(f"{message}\n", end="", file=sys.stderr, flush=True)  # One write, as threads call it.
-
-
-def _warm_up(worker: Worker, task: Task, expected: Tally) -> Measured:
-    contender = worker.contender
-    if contender.role == "floor":
-        worker.ask("measure", **asdict(task))
-        return Measured(contender, {}, 0)
-    note(f"Verifying {contender.label}")
-    reply = worker.ask("verify", **asdict(task))
-    if (found := Tally(**reply["tally"])) != expected:
-        raise BenchmarkError(f"{contender.label} delivered {found}, but the corpus has {expected}.")
-    versions = worker.ask("versions", packages=[contender.package, "torch", "numpy", "pyarrow"])
-    return Measured(contender, versions, reply["rows"])

@@ -4,13 +4,14 @@ A piece is a sample, or a row's worth of an overlong one. The checksum is the su
 hashes, so it holds for any order of pieces, but not if a token or a boundary is wrong.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from hashlib import blake2b
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from benchmarks.task import BATCH_SIZE, IGNORE, SEQ_LEN
 
@@ -19,36 +20,69 @@ _KEYS = ("input_ids", "position_ids", "labels")
 
 @dataclass
 class Tally:
+    """For text and bytes, `tokens` is their length."""
+
     tokens: int = 0
     checksum: int = 0
 
-    def add(self, piece: NDArray[Any]) -> None:
-        digest = blake2b(piece.astype("<i8").tobytes(), digest_size=8).digest()
+    def add(self, piece: NDArray[Any] | str | bytes) -> None:
+        is_array = isinstance(piece, np.ndarray)
+        data = piece.encode() if isinstance(piece, str) else piece
         self.tokens += len(piece)
-        self.checksum = (self.checksum + int.from_bytes(digest, "little")) % 2**64
+        self.checksum += xxh3_64_intdigest(piece.astype("<i8").tobytes() if is_array else data)
+        self.checksum %= 2**64
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.tokens + other.tokens, (self.checksum + other.checksum) % 2**64)
 
 
-def tally_samples(samples: Iterable[NDArray[Any]]) -> Tally:
+def tally_samples(samples: Iterable[NDArray[Any] | str | bytes]) -> Tally:
     """What an epoch of these samples must add up to."""
     tally = Tally()
     for sample in samples:
-        for start in range(0, len(sample), SEQ_LEN):
-            tally.add(sample[start : start + SEQ_LEN])
+        step = SEQ_LEN if isinstance(sample, np.ndarray) else max(1, len(sample))
+        for start in range(0, len(sample), step):
+            tally.add(sample[start : start + step])
     return tally
 
 
-def tally_batches(batches: Iterable[Mapping[str, Any]], pad_id: int) -> tuple[Tally, int]:
+def tally_batches(
+    batches: Iterable[Mapping[str, Any]], pad_id: int, workers: int = 0
+) -> tuple[Tally, int]:
     """What the batches add up to, and their rows. Raises if any tensor is malformed."""
-    tally, rows = Tally(), 0
+    tally, rows, short = Tally(), 0, 0
     for batch in batches:
-        _require(rows % BATCH_SIZE == 0, "a short batch came before the last")
+        _require(short < max(1, workers), "a short batch came before a worker's last")
+        short += len(batch["input_ids"]) < BATCH_SIZE
         for piece in _pieces(batch, pad_id):
             tally.add(piece)
         rows += len(batch["input_ids"])
     return tally, rows
+
+
+def token_counts(batches: Iterable[Mapping[str, Any]], size: int) -> NDArray[Any]:
+    """How often each token occurs in batches that keep no boundaries between samples."""
+    counts = np.zeros(size, np.int64)
+    for batch in batches:
+        ids = batch["input_ids"].numpy()
+        is_right = ids.dtype == np.int64 and ids.shape == (min(len(ids), BATCH_SIZE), SEQ_LEN)
+        _require(is_right, f"input_ids is {ids.dtype} {ids.shape}")
+        counts += np.bincount(ids.ravel(), minlength=size)
+    return counts
+
+
+def number_of(sample: bytes) -> int:
+    """The position that a numbered sample has in its first bytes."""
+    return int.from_bytes(sample[:8], "little")
+
+
+def stretches(
+    samples: Iterator[Any], starts: list[int], count: int, number: Callable[[Any], int] = number_of
+) -> list[list[int]]:
+    """The numbers of `count` samples from each of the places `starts`, which are in order."""
+    ends = [0, *(start + count for start in starts)]
+    gaps = (start - end for start, end in zip(starts, ends, strict=False))
+    return [list(map(number, islice(samples, gap, gap + count))) for gap in gaps]
 
 
 def _pieces(batch: Mapping[str, Any], pad_id: int) -> Iterator[NDArray[Any]]:

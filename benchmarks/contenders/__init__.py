@@ -1,8 +1,12 @@
 """The libraries under test, a module each. Only a contender's own process imports its module.
 
-Every module has `batches(task)`, which builds the library's objects anew and returns an epoch.
-A peer's also has `write(table, out, compress)`, and `samples(task)` for its unpacked samples.
-Those that are read from S3 have `write_all(tables, out, compress)` too.
+A module has `write(tables, out, compress)`, and a function for each job in `benchmarks.jobs` that
+it does by itself. Each builds the library's objects anew and returns an epoch. `samples(task)`
+gives the bare values of one column, from an iterator that is not yet started, so that each forked
+worker can start it and get its own share.
+
+`by_index(task)` gives random access. `at(task, starts, count)` gives the numbers of `count` samples
+from each of those places in the epoch, where a library is too slow to read all that lies between.
 """
 
 from dataclasses import dataclass
@@ -11,12 +15,17 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Contender:
-    """A "reference" or "floor" is shown beside the peers, but no target is set against it."""
+    """A "reference" or "floor" is shown beside the peers, but no target is set against it.
+
+    `files` names the folder that it reads, if that is not its module's name.
+    """
 
     module: str
     label: str
     package: str
     role: Literal["ours", "peer", "reference", "floor"] = "peer"
+    files: str | None = None
+    compress: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -26,13 +35,14 @@ class Contender:
 
 OURS = Contender("ours", "shardfmt", "shardfmt", "ours")
 MDS = Contender("mds", "MDS", "mosaicml-streaming")
+MDS_ZSTD = Contender("mds", "MDS with zstd", MDS.package, files="mds_zstd", compress=True)
 LITDATA = Contender("lit", "LitData", "litdata")
-CONTENDERS = (
-    OURS,
-    MDS,
-    LITDATA,
-    Contender("hf_parquet", "HF datasets, streaming Parquet", "datasets"),
-    Contender("hf_arrow", "HF datasets, memory-mapped Arrow", "datasets"),
-    Contender("hf_custom", "HF Arrow with a custom, coarse shuffle", "datasets", "reference"),
-    Contender("floor", "The floor: zstd and three int64 writes, unshuffled", "shardfmt", "floor"),
-)
+TOKENS_LOADER = Contender("lit_tokens", "LitData TokensLoader", "litdata")
+WEBDATASET = Contender("wds", "WebDataset", "webdataset")
+HF_ARROW = Contender("hf_arrow", "HF Arrow", "datasets")
+HF_PARQUET = Contender("hf_parquet", "HF streaming Parquet", "datasets")
+HF_CUSTOM = Contender("hf_custom", "HF Arrow, coarse shuffle", "datasets", "reference", "hf_arrow")
+FLOOR = Contender("floor", "The floor: zstd and three int64 writes", "shardfmt", "floor", "ours")
+DECODE = Contender("decode", "zstd alone", "shardfmt", "floor", "ours")
+
+PEERS = (MDS, LITDATA, WEBDATASET, HF_ARROW, HF_PARQUET)

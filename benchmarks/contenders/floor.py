@@ -1,31 +1,26 @@
-"""The least work that any reader of shardfmt's files must do for the same three tensors.
+"""The least that zstd decoding and three int64 writes cost for shardfmt's files.
 
-It reads, checks and decompresses the shards in order, and writes each token to three int64 arrays.
-It does not shuffle or pack, and its positions and labels are wrong, so it is not verified.
+It reads no file, checks and parses nothing, and neither shuffles nor packs. It widens as many
+numbers as a block has tokens while the block is in the CPU's cache, and writes to the same three
+arrays each time, so it allocates none. The values are meaningless, so it is not verified.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
-from benchmarks.columns import TOKENS
-from benchmarks.packer import Batch
+from benchmarks.contenders import decode
 from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
-from shardfmt.read.opening import open_reader
 
-_POSITIONS = np.arange(BATCH_SIZE * SEQ_LEN)
+_SIZE = BATCH_SIZE * SEQ_LEN
 
 
-def batches(task: Task) -> Iterator[Batch]:
-    reader = open_reader(task.location)
-    for run in range(len(reader.runs)):
-        for block in reader.read(reader.runs, run):
-            tokens = block[TOKENS].values.to_numpy()
-            for start in range(0, len(tokens), len(_POSITIONS)):
-                wide = tokens[start : start + len(_POSITIONS)].astype(np.int64)
-                yield {
-                    "input_ids": torch.from_numpy(wide),
-                    "position_ids": torch.from_numpy(_POSITIONS[: len(wide)].copy()),
-                    "labels": torch.from_numpy(wide.copy()),
-                }
+def batches(task: Task) -> Iterator[None]:
+    input_ids, position_ids, labels = np.empty((3, _SIZE), np.int64)
+    for raw, count in decode.batches(task):
+        tokens = np.frombuffer(raw, task.dtype, count)
+        for start in range(0, count, _SIZE):
+            size = min(_SIZE, count - start)
+            input_ids[:size] = tokens[start : start + size]
+            position_ids[:size] = labels[:size] = input_ids[:size]
+        yield None

@@ -12,10 +12,10 @@ from datasets import load_from_disk
 
 from benchmarks.columns import token_arrays
 from benchmarks.contenders.hf_arrow import write
-from benchmarks.packer import Batch, Tokens, pack
+from benchmarks.packer import Tokens
 from benchmarks.task import Task
 
-__all__ = ["batches", "samples", "write"]
+__all__ = ["samples", "write"]
 
 _STRETCH = 1000  # The samples in a stored record batch, which is read without a copy.
 
@@ -28,7 +28,3 @@ def samples(task: Task) -> Iterator[Tokens]:
         stretch = token_arrays(dataset[start : start + _STRETCH])
         shuffler.shuffle(stretch)
         yield from stretch
-
-
-def batches(task: Task) -> Iterator[Batch]:
-    return pack(samples(task), task)

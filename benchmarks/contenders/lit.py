@@ -1,43 +1,52 @@
 """LitData, which memory-maps local chunks and has no checksums.
 
-A sample is the bare bytes of its tokens, which reads faster than an array or a dict. The shuffle
-is the default one, in groups of 256 adjacent samples. `TokensLoader` is not used: it cuts a stream
-of tokens anywhere and keeps no sample boundaries, so it does another job.
+A sample is a bare string or bytes, which reads faster than an array or a dict. The shuffle is the
+default one, in groups of 256 adjacent samples. `TokensLoader` cuts a stream of tokens anywhere and
+keeps no sample boundaries, so it does another job: see `lit_tokens`.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from litdata import StreamingDataset
 from litdata.streaming import Cache
 
-from benchmarks.columns import token_arrays
-from benchmarks.packer import Batch, Tokens, pack
+from benchmarks.columns import BYTES, TOKENS, storable
 from benchmarks.task import Task
 
 
-def write(table: pa.Table, out: str, compress: bool) -> None:
-    write_all([table], out, compress)
+def write(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
+    found = (value for table in tables for value in storable(table, table.column_names[0]))
+    store(found, out, chunk_bytes="64MB", compression="zstd" if compress else None)
 
 
-def write_all(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
-    """Stores the tokens alone, with the writer that `litdata.optimize` runs in its workers."""
+def store(found: Iterable[Any], out: str, **options: Any) -> None:
+    """With the writer that `litdata.optimize` runs in its workers."""
     Path(out).mkdir(parents=True)
-    cache = Cache(out, chunk_bytes="64MB", compression="zstd" if compress else None)
-    for index, tokens in enumerate(chain.from_iterable(map(token_arrays, tables))):
-        cache[index] = tokens.tobytes()
+    cache = Cache(out, **options)
+    for index, value in enumerate(found):
+        cache[index] = value
     cache.done()
     cache.merge()
 
 
-def samples(task: Task) -> Iterator[Tokens]:
+def samples(task: Task) -> Iterator[Any]:
+    os.environ.update(WORLD_SIZE=str(task.ranks), GLOBAL_RANK=str(task.rank))
     dataset = StreamingDataset(task.location, cache_dir=task.cache, shuffle=True, seed=task.seed)
-    dtype = np.dtype(task.dtype)
-    return (np.frombuffer(sample, dtype) for sample in dataset)
+    if task.column == TOKENS:
+        dtype = np.dtype(task.dtype)
+        for sample in dataset:
+            yield np.frombuffer(sample, dtype)
+    elif task.column == BYTES:
+        # It may give a view of the mapped file, which has not been read and cannot leave a worker.
+        yield from map(bytes, dataset)
+    else:
+        yield from dataset
 
 
-def batches(task: Task) -> Iterator[Batch]:
-    return pack(samples(task), task)
+def by_index(task: Task) -> Callable[[int], Any]:
+    return StreamingDataset(task.location, cache_dir=task.cache).__getitem__

@@ -3,7 +3,7 @@
 The files are tokenised once, and their samples are repeated, each copy in a new order, until
 shardfmt's dataset takes --size on disk. MDS and LitData store the same samples' tokens, with zstd
 and their default shard sizes. Later runs reuse these datasets: after a change to shardfmt's
-writer, delete the folder "ours" that the run names.
+writer, delete the folder "ours" in the work folder.
 
 All read from MinIO, through a TLS proxy that adds 30 ms to each request and counts requests and
 reply bytes. Bandwidth is not limited, and handshakes are not delayed. Both servers share the
@@ -27,7 +27,6 @@ Every trial has a new process, and every epoch's tokens are counted.
 import argparse
 import json
 import shutil
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,7 +36,6 @@ from benchmarks.corpus import stored_bytes
 from benchmarks.report import machine
 from benchmarks.s3 import datasets, endpoint, report
 from benchmarks.s3.measures import Bench, calibrated_pause
-from shardfmt import ShardfmtError
 from shardfmt.options import byte_size
 
 
@@ -90,7 +88,4 @@ def _options() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (harness.BenchmarkError, ShardfmtError) as error:
-        sys.exit(str(error))
+    arguments.run(main)

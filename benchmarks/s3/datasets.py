@@ -1,23 +1,21 @@
 """Writing each contender's dataset, unless an earlier run left it in the work folder."""
 
-import hashlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pyarrow.parquet as pq
 
 import shardfmt
 from benchmarks import harness
 from benchmarks.contenders import LITDATA, MDS, OURS, Contender
-from benchmarks.corpus import prepare, stored_bytes
-from benchmarks.s3.copies import shuffled_copies
+from benchmarks.copies import shuffled_copies
+from benchmarks.corpus import name_for, once, prepare, stored_bytes
 from benchmarks.verify import Tally
 
 CONTENDERS = (OURS, MDS, LITDATA)
@@ -41,9 +39,8 @@ class Datasets:
 
 
 def ensure(files: Sequence[Path], tokenizer: str, size: int, work: Path, python: Path) -> Datasets:
-    inputs = [tokenizer, *(_digest(path) for path in files)]
-    home = work / f"s3-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:12]}"
-    _once(home / "corpus", partial(_tokenise, files, tokenizer))
+    home = work / f"s3-{name_for(files, tokenizer)}"
+    once(home / "corpus", partial(_tokenise, files, tokenizer))
     parquet = home / "corpus" / "corpus.parquet"
     facts = json.loads((home / "corpus" / "facts.json").read_text())
     copies = math.ceil(_MARGIN * size / facts["stored_bytes"])
@@ -53,7 +50,7 @@ def ensure(files: Sequence[Path], tokenizer: str, size: int, work: Path, python:
 
     def write(contender: Contender) -> None:
         writer = _write_ours if contender.is_ours else partial(_write_peer, contender, python)
-        _once(datasets.of(contender), partial(writer, parquet, copies))
+        once(datasets.of(contender), partial(writer, parquet, copies))
 
     with ThreadPoolExecutor(len(CONTENDERS)) as threads:
         list(threads.map(write, CONTENDERS))
@@ -62,16 +59,6 @@ def ensure(files: Sequence[Path], tokenizer: str, size: int, work: Path, python:
             f"{datasets.of(OURS)} has {stored:,} bytes, not {size:,}. Delete {home} and run again."
         )
     return datasets
-
-
-def _once(folder: Path, make: Callable[[Path], None]) -> None:
-    """The folder gets its name only when it is whole, so an interrupted run leaves none."""
-    harness.note(f"{'Reusing' if folder.exists() else 'Writing'} {folder}")
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            make(Path(scratch, "out"))
-            Path(scratch, "out").rename(folder)
 
 
 def _tokenise(files: Sequence[Path], tokenizer: str, out: Path) -> None:
@@ -95,11 +82,3 @@ def _write_ours(parquet: Path, copies: int, out: Path) -> None:
 def _write_peer(contender: Contender, python: Path, parquet: Path, copies: int, out: Path) -> None:
     with harness.start(contender, python, out.parent, PROGRAM) as worker:
         worker.ask("write_copies", parquet=parquet, copies=copies, out=out)
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while data := file.read(2**20):
-            digest.update(data)
-    return digest.hexdigest()

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Endpoint:
 
 @contextmanager
 def serving(folders: Iterable[Path], scratch: Path) -> Iterator[Endpoint]:
-    """Serves each folder as `s3://BUCKET/its name`."""
+    """Serves each folder as `s3://BUCKET/its name`, beside those that `scratch` has from before."""
     certificate, key, bundle = _certify(scratch)
     with server.running(scratch) as port:
         _upload(folders, port)
@@ -94,7 +94,8 @@ def _upload(folders: Iterable[Path], port: int) -> None:
         aws_secret_access_key=server.SECRET,
         config=Config(proxies={}, s3={"payload_signing_enabled": False}),
     )
-    client.create_bucket(Bucket=BUCKET)
+    with suppress(client.exceptions.BucketAlreadyOwnedByYou):
+        client.create_bucket(Bucket=BUCKET)
     for folder in folders:
         for path in filter(Path.is_file, folder.rglob("*")):
             with path.open("rb") as body:

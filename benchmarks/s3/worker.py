@@ -9,10 +9,10 @@ import boto3  # noqa: F401  (Every contender imports it on first use, which must
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks import worker
+from benchmarks import jobs, worker
 from benchmarks.columns import TOKENS
+from benchmarks.copies import shuffled_copies
 from benchmarks.packer import Batch
-from benchmarks.s3.copies import shuffled_copies
 from benchmarks.task import BATCH_SIZE, Task
 from benchmarks.verify import Tally, tally_batches
 
@@ -20,12 +20,12 @@ from benchmarks.verify import Tally, tally_batches
 class Requests(worker.Requests):
     def write_copies(self, parquet: str, copies: int, out: str) -> None:
         table = pq.read_table(parquet, columns=[TOKENS])
-        self._library.write_all(shuffled_copies(table, copies), out, compress=True)
+        self._library.write(shuffled_copies(table, copies), out, compress=True)
 
     def first_batch(self, task: dict[str, Any]) -> float:
         """The seconds from before the dataset object is built."""
         wanted, began = Task(**task), time.perf_counter()
-        batches = iter(self._library.batches(wanted))
+        batches = iter(jobs.epoch(self._library, "batches", wanted))
         batch = next(batches)
         seconds = time.perf_counter() - began
         tally, rows = tally_batches([batch], wanted.pad_id)

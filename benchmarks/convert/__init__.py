@@ -1,0 +1,1 @@
+"""The benchmark of conversion. Run it with `python -m benchmarks.convert`."""

@@ -1,0 +1,75 @@
+"""Best-fit 8 x 2,048 batches of three int64 tensors, in real tokens a CPU second, without workers.
+
+Each file is tokenised once, and every contender stores those very ids. The peers read the tokens
+alone, uncompressed, as they would from a warm cache of their own, and share one greedy NumPy
+packer. Fill is real tokens over all places in the rows. Size is that of all files, against MDS
+with zstd and the same columns.
+"""
+
+from statistics import median
+
+from benchmarks.contenders import DECODE, FLOOR, HF_CUSTOM, MDS_ZSTD, OURS, PEERS
+from benchmarks.corpus import stored_bytes
+from benchmarks.report import table
+from benchmarks.suite.bench import Bench
+from benchmarks.suite.race import Race, run_all
+from benchmarks.suite.results import Result, Target, times
+from benchmarks.task import SEQ_LEN
+
+_SPEED_TARGETS = {"short": 10, "long": 2}
+_LEAST_FILL = 0.995
+_MOST_EXTRA_BYTES = 20
+
+
+def prepare(bench: Bench) -> None:
+    for race in _races(bench):
+        race.prepare(bench)
+        bench.write(race.entries[OURS], [MDS_ZSTD])
+
+
+def measure(bench: Bench) -> Result:
+    races = _races(bench)
+    result = run_all(bench, races, "Packed batches", "Millions of tokens a CPU second.", 1e6)
+    columns = [_facts(bench, race, result.targets) for race in races]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    result.text.append(table(["", *(race.heading for race in races)], rows))
+    return result
+
+
+def _races(bench: Bench) -> list[Race]:
+    contenders = [OURS, *PEERS, HF_CUSTOM, FLOOR, DECODE]
+    return [
+        Race(
+            f"Packed, {kind} rows",
+            f"{kind.title()} rows",
+            "batches",
+            dict.fromkeys(contenders, bench.tokens(kind)),
+            target,
+        )
+        for kind, target in _SPEED_TARGETS.items()
+    ]
+
+
+def _facts(bench: Bench, race: Race, targets: list[Target]) -> dict[str, str]:
+    data = race.entries[OURS]
+    tokens, speeds = bench.tally(data).tokens, {e: median(s) for e, s in race.speeds.items()}
+    fills = {each: tokens / (race.verified[each]["rows"] * SEQ_LEN) for each in (OURS, *PEERS)}
+    fill, greedy = fills.pop(OURS), max(fills.values())
+    ours, theirs = (stored_bytes(bench.folder(data, each)) for each in (OURS, MDS_ZSTD))
+    extra = (ours - theirs) / data.samples
+    targets += [
+        Target(f"Fill, {data.name} rows", f"{fill:.2%}", f"{_LEAST_FILL:.1%}", fill >= _LEAST_FILL),
+        Target(
+            f"Bytes a sample over MDS with zstd, {data.name} rows",
+            f"{extra:+.1f}",
+            f"at most +{_MOST_EXTRA_BYTES}",
+            extra <= _MOST_EXTRA_BYTES,
+        ),
+    ]
+    return {
+        "Samples, and their mean tokens": f"{data.samples:,}, {tokens / data.samples:,.0f}",
+        "shardfmt's share of the floor": f"{speeds[OURS] / speeds[FLOOR]:.0%}",
+        "The floor over the fastest peer": times(speeds[FLOOR] / max(map(speeds.get, PEERS))),
+        "Fill with best-fit, and with the greedy packer": f"{fill:.2%}, {greedy:.0%}",
+        "MB stored, and by MDS with zstd": f"{ours / 1e6:.1f}, {theirs / 1e6:.1f}",
+    }

@@ -1,0 +1,1 @@
+"""The machinery of `python -m benchmarks`. What it measures is in `benchmarks.sections`."""
