@@ -91,8 +91,9 @@ def main(source: str, out: str) -> None:
                 sys.exit("The search across ranks differs from a search in one process.")
             best = [passages[int(position)]["title"] for position in found[:, 0]]
             print(f"{vectors.version}: both searches agree. Best: {best}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # Only once the model is gone. If DDP is the last to hold a gloo group, freeing it can hang.
+    dist.destroy_process_group()
