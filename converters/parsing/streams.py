@@ -19,6 +19,7 @@ from shardfmt.converters.source import File
 from shardfmt.errors import InputError
 
 HEAD_SIZE = 2**16
+_PACKED_READ = 2**13
 _MOST_IN_MEMORY = 2**25
 _FAULTS = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
 
@@ -28,10 +29,43 @@ def _through_arrow(codec: str) -> Callable[[BinaryIO], Any]:
     return lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, codec))
 
 
-DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+class _Streams(io.RawIOBase):
+    """Compressed streams end to end, as pbzip2 and `cat` write them.
+
+    `bz2.open` and `lzma.open` take padding, or damage early in a later stream, for the file's end.
+    """
+
+    def __init__(self, file: BinaryIO, decompressor: Callable[[], Any]) -> None:
+        self._file, self._new, self._current = file, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._current.eof:
+                if not (packed := self._next_stream()):
+                    return 0
+                self._current = self._new()
+            elif self._current.needs_input and not (packed := self._file.read(_PACKED_READ)):
+                raise EOFError("it ends inside a compressed stream")
+            if data := self._current.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+    def _next_stream(self) -> bytes:
+        """Its first bytes, after any padding."""
+        packed: bytes = self._current.unused_data.lstrip(b"\0")
+        while not packed and (more := self._file.read(_PACKED_READ)):
+            packed = more.lstrip(b"\0")
+        return packed
+
+
+_DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     "gz": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
+    "bz2": lambda stream: io.BufferedReader(_Streams(stream, bz2.BZ2Decompressor)),
+    "xz": lambda stream: io.BufferedReader(_Streams(stream, lzma.LZMADecompressor)),
     "zstd": _through_arrow("zstd"),
     "br": _through_arrow("brotli"),
 }
@@ -117,7 +151,7 @@ class Content:
 
     def _decoded(self, stream: BinaryIO) -> BinaryIO:
         if self.compression:
-            stream = DECOMPRESSORS[self.compression](stream)
+            stream = _DECOMPRESSORS[self.compression](stream)
         if self.encoding or self.ends_lines_in_returns:
             errors = "strict" if self.encoding else "surrogateescape"
             newline = None if self.ends_lines_in_returns else ""
