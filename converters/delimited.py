@@ -1,6 +1,5 @@
 """CSV and TSV. Every cell is kept as the text that was typed."""
 
-import csv
 import functools
 from collections import deque
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from shardfmt.converters.parsing import dialect as dialects
-from shardfmt.converters.parsing.dialect import Dialect, Sample, find_dialect, is_blank
+from shardfmt.converters.parsing.dialect import CsvError, Dialect, Sample, find_dialect, is_blank
 from shardfmt.converters.parsing.header import column_names, has_header, warn_of_totals
 from shardfmt.converters.parsing.lines import READ_SIZE, Lines, text_file
 from shardfmt.converters.parsing.quoting import starts_inside_quotes
@@ -136,7 +135,7 @@ def _rows(feed: _Feed, dialect: Dialect) -> Iterator[list[str]]:
             for row in dialect.rows(feed):
                 yield [] if dialect.by_line and row == [""] else row
             return
-        except csv.Error as error:
+        except CsvError as error:
             is_open = "end of data" in str(error)
             cause = "a quote is never closed" if is_open else f"this is not CSV ({error})"
             feed.fault = f"{cause}. {_QUOTING}"

@@ -1,12 +1,13 @@
 """How a CSV or TSV file is written, judged from its first rows."""
 
-import csv
+import importlib.util
 import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from shardfmt import options
 from shardfmt.converters.parsing.streams import HEAD_SIZE, Content
@@ -23,6 +24,19 @@ _QUOTED_BETWEEN_TABS = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\r\
 _NAME = re.compile(r"[^\W\d][\w ./()%#:-]{0,63}(?<![ .:])|_\w*")
 
 
+def _own_parser() -> Any:
+    """A second instance of the module behind `csv`, so that its limit on cells is ours alone."""
+    spec: Any = importlib.util.find_spec("_csv")
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(MAX_ROW_SIZE)
+    return parser
+
+
+_PARSER = _own_parser()
+CsvError: type[Exception] = _PARSER.Error
+
+
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
@@ -32,20 +46,20 @@ class Dialect:
     """A space follows each delimiter."""
 
     def rows(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str]]:
-        """Raises `csv.Error`."""
-        # The module has only this one setting, for the whole process.
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+        """Raises `CsvError`."""
         if self.by_line:
             return map(_cells_of_line, lines)
-        spaced = self.is_spaced
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=spaced, strict=strict)
+        rows: Iterator[list[str]] = _PARSER.reader(
+            lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=strict
+        )
+        return rows
 
 
 def _cells_of_line(line: str) -> list[str]:
     """Quotes are taken off only if they are exactly those that a CSV writer would have put on."""
     line = line.rstrip("\r\n")
     if '"' in line and "\0" not in line:
-        cells = next(csv.reader([line], delimiter="\t"))
+        cells: list[str] = next(_PARSER.reader([line], delimiter="\t"))
         quoted = (c.replace('"', '""').join('""') if '"' in c or "\t" in c else c for c in cells)
         if "\t".join(quoted) == line:
             return cells

@@ -4,13 +4,12 @@ A line starts either inside quotes or outside them. Going back block by block, b
 parsed, until the two agree or one proves not to be CSV. That seldom takes more than one block.
 """
 
-import csv
 from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from shardfmt.converters.parsing import dialect as dialects
-from shardfmt.converters.parsing.dialect import Dialect
+from shardfmt.converters.parsing.dialect import CsvError, Dialect
 
 _BLOCK = 2**18
 
@@ -62,6 +61,6 @@ def _state_after(block: bytes, is_inside: bool, dialect: Dialect) -> bool | None
 
     try:
         deque(dialect.rows(lines()), 0)
-    except csv.Error:
+    except CsvError:
         return True if has_run_out else None
     return False

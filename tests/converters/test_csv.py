@@ -96,6 +96,15 @@ def test_a_huge_cell_is_read_even_in_the_first_row(tmp_path):
     assert [len(record["column_1"]) for record in read(path, header=False)] == [5_000_000, 1]
 
 
+def test_the_csv_modules_limit_is_neither_used_nor_changed(tmp_path):
+    usual = csv.field_size_limit(3)
+    try:
+        assert read(saved(tmp_path / "a.csv", TEXT)) == RECORDS
+        assert csv.field_size_limit() == 3
+    finally:
+        csv.field_size_limit(usual)
+
+
 @pytest.mark.parametrize(
     "cells",
     [
