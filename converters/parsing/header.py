@@ -23,6 +23,8 @@ def has_header(reading: Reading) -> bool:
 
 def column_names(name: str, rows: list[list[str]], reading: Reading) -> tuple[str, ...]:
     """`rows` are the file's first. Raises where a guess could lose a row or misname a column."""
+    if rows and reading.header is None and reading.column_names == tuple(map(str.strip, rows[0])):
+        raise InputError(f"{name}: the first row holds the names that were given. {_SAY_WHICH}")
     if reading.column_names or not rows:
         return reading.column_names or ()
     if len(rows[0]) > types.MAX_FIELDS:

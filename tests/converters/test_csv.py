@@ -78,6 +78,13 @@ def test_headers_delimiters_and_encodings(tmp_path, text, options, expected):
     assert read(saved(tmp_path / "a.csv", text), **options) == expected
 
 
+def test_a_header_that_repeats_the_given_names_does_not_become_a_sample_unasked(tmp_path):
+    path = saved(tmp_path / "a.csv", TEXT)
+    with pytest.raises(InputError, match=r"holds the names that were given.*--header"):
+        read(path, column_names=ROWS[0])
+    assert read(path, column_names=ROWS[0], header=True) == RECORDS
+
+
 def test_a_schema_gives_cells_other_types(tmp_path):
     path = saved(tmp_path / "a.csv", "zip,n,x\n08123,7,1.50\n")
     data = shardfmt.convert(
