@@ -1,6 +1,7 @@
 """The Arrow types that a dataset holds, and the type that holds the values of two others."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardfmt.errors import InputError
 ID = "__id__"
 INDEX = "__index__"
 ID_TYPE = pa.binary(16)
+ID_TEXT = re.compile("[0-9a-fA-F]{32}")
 LOSS_MASK = "__loss_mask__"
 """A column with a flag for each token: whether to train on it."""
 

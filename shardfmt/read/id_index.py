@@ -1,19 +1,18 @@
 """All of a dataset's ids in order, to find samples and to count duplicates."""
 
-import re
 from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.errors import UsageError
-from shardfmt.format.types import ID, ID_TYPE
+from shardfmt.format.types import ID, ID_TEXT, ID_TYPE
 
 _SIZE = ID_TYPE.byte_width
 
 
 def id_bytes(text: object) -> bytes:
-    if not isinstance(text, str) or not re.fullmatch("[0-9a-fA-F]{32}", text):
+    if not isinstance(text, str) or not ID_TEXT.fullmatch(text):
         raise UsageError(f"An id is 32 hex digits, as in a sample's {ID!r}, not {text!r:.60}.")
     return bytes.fromhex(text)
 

@@ -1,7 +1,6 @@
 """Turning records into samples by giving each its id."""
 
 import binascii
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,9 +13,7 @@ from shardfmt.errors import RecordError, UsageError
 from shardfmt.format import arrays
 from shardfmt.format.ids import content_ids
 from shardfmt.format.to_python import to_python
-from shardfmt.format.types import ID, ID_TYPE, INDEX, is_text
-
-_HEX_ID = re.compile("[0-9a-fA-F]{32}")
+from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX, is_text
 
 
 def id_field_names(id_fields: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -73,7 +70,7 @@ def _parsed(ids: pa.Array) -> pa.Array:
         return ids
     if (
         is_text(ids.type)
-        and pc.all(pc.match_substring_regex(ids, f"^{_HEX_ID.pattern}$"), skip_nulls=False).as_py()
+        and pc.all(pc.match_substring_regex(ids, f"^{ID_TEXT.pattern}$"), skip_nulls=False).as_py()
     ):
         digits = ids.cast(pa.binary()).cast(pa.binary(32))
         data = binascii.unhexlify(digits.buffers()[1][digits.offset * 32 :][: len(ids) * 32])
@@ -82,7 +79,7 @@ def _parsed(ids: pa.Array) -> pa.Array:
 
 
 def _parse(value: Any, row: int) -> bytes | None:
-    if isinstance(value, str) and _HEX_ID.fullmatch(value):
+    if isinstance(value, str) and ID_TEXT.fullmatch(value):
         return bytes.fromhex(value)
     if value is None or (isinstance(value, bytes) and len(value) == ID_TYPE.byte_width):
         return value
