@@ -58,14 +58,14 @@ def test_a_cut_compressed_file_is_refused(tmp_path, form, compression):
     ("compression", "padding"), [*((each, 0) for each in COMPRESS), ("xz", 4), ("xz", 20_000)]
 )
 def test_every_stream_of_a_compressed_file_is_read(tmp_path, compression, padding):
-    stream = COMPRESS[compression](FILES["jsonl"]) + bytes(padding)
+    stream = COMPRESS[compression](FILES["jsonl"] + b"\n") + bytes(padding)
     assert read(saved(tmp_path / "a", stream * 3)) == RECORDS * 3
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
 @pytest.mark.parametrize("place", [0, 30])
 def test_damage_in_a_later_stream_is_not_taken_for_the_end(tmp_path, compression, place):
-    stream = COMPRESS[compression](FILES["jsonl"])
+    stream = COMPRESS[compression](FILES["jsonl"] + b"\n")
     damaged = stream[:place] + stream[place + 1 :]
     with pytest.raises(InputError, match="cannot be read to its end"):
         read(saved(tmp_path / "a", stream + damaged))
