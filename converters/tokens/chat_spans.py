@@ -10,6 +10,7 @@ from bisect import bisect_right
 from contextlib import suppress
 
 from shardfmt import options
+from shardfmt.converters.tokens.chat_losses import fitted, loss_in
 from shardfmt.converters.tokens.chat_openings import NO_SPANS, Way, without_preambles
 from shardfmt.converters.tokens.chat_probe import Shape, TurnShape, markers_in, shape_of, stand_in
 from shardfmt.converters.tokens.chat_template import Rendered, Span, Template
@@ -17,15 +18,16 @@ from shardfmt.converters.tokens.chat_turns import Chat, forms_of
 from shardfmt.errors import RecordError
 
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
-_PRINTED_PARTS = re.compile(r"""\[\s*\{\s*(['"])type\1: ?\1text\1,\s*\1text\1: ?\1Zqparts""")
 _TWO_ROUNDS = Shape((TurnShape("user"), TurnShape("assistant")) * 2)
-_CALL = TurnShape("assistant", "empty", (False,))
-_AFTER_TOOL = Shape((TurnShape("user"), _CALL, TurnShape("tool"), TurnShape("assistant")), True)
+_AFTER_TOOL = [
+    Shape((TurnShape("user"), call, TurnShape("tool"), TurnShape("assistant")), True)
+    for call in (TurnShape("assistant", "empty", (is_text,)) for is_text in (False, True))
+]
 
 
 class Renderer:
     def __init__(self, template: Template, specials: tuple[str, ...], with_spans: bool) -> None:
-        self._template, self._with_spans = template, with_spans
+        self._template, self._with_spans = fitted(template), with_spans
         self._specials = tuple(sorted(specials, key=len, reverse=True))
         self._special = re.compile("|".join(map(re.escape, self._specials)) or "(?!)")
         self._way_for = functools.lru_cache(256)(self._choose_way)
@@ -33,18 +35,8 @@ class Renderer:
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """Raises `RecordError`, with a message that follows the chat field's name."""
-        roles = dict.fromkeys(turn["role"] for turn in chat.turns)
-        if self._with_spans and "assistant" not in roles:
-            raise RecordError(
-                f"has no assistant turn to train on, only {options.quoted(roles)}. "
-                "Fix the record, or pass --train-on all (train_on=)."
-            )
-        replies = (turn for turn in chat.turns if turn["role"] == "assistant")
-        if self._with_spans and all(turn.get("weight") == 0 for turn in replies):
-            raise RecordError(
-                "has no assistant turn to train on, only ones of weight 0. "
-                "Fix the record, or pass --train-on all (train_on=)."
-            )
+        if self._with_spans:
+            _check_replies(chat)
         for form in forms_of(chat):
             try:
                 rendered = self._template.render(form)
@@ -79,7 +71,7 @@ class Renderer:
         """A way that is right for chats of this shape, or else the fault."""
         chat = stand_in(shape)
         rendered = self._template.render(chat)
-        if loss := _loss(shape, rendered.text):
+        if loss := loss_in(shape, rendered.text):
             return f"{loss}. Pass another --chat-template (chat_template=), such as chatml."
         if not self._with_spans:
             return lambda chat, rendered: []
@@ -136,8 +128,9 @@ class Renderer:
         lead = text[turns[0].start : replies[0].start]
         if lead.strip() and not lead[: _shared(headers[0], lead, 0, len(lead))].strip():
             headers.append(lead)  # It has a header, but no generation prompt to match.
-        with suppress(RecordError):  # Some close a tool's answer only as the next turn starts.
-            headers.append(self._header(whole_turns, _AFTER_TOOL))
+        for shape in _AFTER_TOOL:  # Some close a tool's answer only as the next turn starts.
+            with suppress(RecordError):
+                headers.append(self._header(whole_turns, shape))
         endings = (text[reply.stop : turn.stop] for reply, turn in zip(replies, turns, strict=True))
         return headers, ["", *map(self._trailer, endings)]
 
@@ -166,24 +159,23 @@ class Renderer:
         return span._replace(stop=found.end()) if found else span
 
 
+def _check_replies(chat: Chat) -> None:
+    replies = [turn for turn in chat.turns if turn["role"] == "assistant"]
+    if all(turn.get("weight") == 0 for turn in replies):
+        roles = dict.fromkeys(turn["role"] for turn in chat.turns)
+        found = "ones of weight 0" if replies else options.quoted(roles)
+        raise RecordError(
+            f"has no assistant turn to train on, only {found}. "
+            "Fix the record, or pass --train-on all (train_on=)."
+        )
+
+
 def _shared(header: str, text: str, start: int, stop: int) -> int:
     """How much of `header` the text has at `start`, in whole words and tags."""
     if text.startswith(header, start, stop):
         return len(header)
     pieces = _PIECE.finditer(header)
     return next(p.start() for p in pieces if not text.startswith(p[0], start + p.start(), stop))
-
-
-def _loss(shape: Shape, text: str) -> str | None:
-    """What the template would drop or garble without a word."""
-    shown = {(marker.kind, marker.turn) for marker in markers_in(text)}
-    if _PRINTED_PARTS.search(text) or any(
-        turn.content == "parts" and ("parts", n) not in shown for n, turn in enumerate(shape.turns)
-    ):
-        return "has content in parts, which the chat template cannot write"
-    if any(turn.calls for turn in shape.turns) and all(kind != "call" for kind, _ in shown):
-        return "has tool calls, which the chat template leaves out"
-    return None
 
 
 def _is_right(shape: Shape, text: str, spans: list[Span], whole: bool) -> bool:

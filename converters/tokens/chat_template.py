@@ -17,7 +17,7 @@ from jinja2 import ext, meta, nodes, sandbox
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
-from shardfmt.converters.tokens.chat_turns import Chat, Turn
+from shardfmt.converters.tokens.chat_turns import Chat, Turn, content_as_parts
 from shardfmt.errors import RecordError, UsageError
 
 _NOTES = "__notes__"
@@ -43,10 +43,13 @@ class Template:
     tokens: tuple[tuple[str, Any], ...]
     """The special tokens that it may use, such as `eos_token`."""
     now: datetime.datetime
+    needs_parts: bool = False
+    """It reads content only as a list of parts, as LLaVA's does."""
 
     def render(self, chat: Chat, *, prompt: bool = False) -> Rendered:
         notes, compiled = _Notes(), _compile(self.source)
-        given = {"messages": chat.turns, "tools": chat.tools, "documents": None, _NOTES: notes}
+        turns = list(map(content_as_parts, chat.turns)) if self.needs_parts else chat.turns
+        given = {"messages": turns, "tools": chat.tools, "documents": None, _NOTES: notes}
         try:
             for piece in compiled.generate(
                 self.tokens, **given, add_generation_prompt=prompt, strftime_now=self.now.strftime
@@ -57,7 +60,7 @@ class Template:
                 f"is refused by the chat template: {str(error).rstrip('.')}. "
                 "Fix the record, or pass another --chat-template (chat_template=)."
             ) from None
-        return notes.rendered()
+        return notes.rendered(dict(zip(map(id, turns), chat.turns, strict=True)))
 
 
 def variables_of(source: str, name: str) -> set[str]:
@@ -99,10 +102,15 @@ class _Notes:
     def close_tag(self) -> None:
         self.tagged.append(Span(self.tag_start, len(self.pieces), self.turn))
 
-    def rendered(self) -> Rendered:
+    def rendered(self, originals: dict[int, Turn]) -> Rendered:
+        """`originals` are the chat's own turns, by the ids of those that the template was given."""
         at = [0, *accumulate(map(len, self.pieces))]
         turns, tagged = (
-            [Span(at[start], at[stop], turn) for start, stop, turn in spans if at[start] < at[stop]]
+            [
+                Span(at[start], at[stop], originals.get(id(turn), turn))
+                for start, stop, turn in spans
+                if at[start] < at[stop]
+            ]
             for spans in (self.turns, self.tagged)
         )
         return Rendered("".join(self.pieces), turns, tagged)

@@ -1,8 +1,9 @@
 """A record's turns, in OpenAI's or ShareGPT's form, as the chat that a template expects."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -72,15 +73,26 @@ def chat_of(turns: Any, tools: Any, system: Any) -> Chat:
 
 
 def forms_of(chat: Chat) -> Iterator[Chat]:
-    """The chat as it was written, then in forms that stricter templates take."""
+    """The chat as it was written, then in forms that stricter templates take.
+
+    The last is the form that most of them take, so its fault is the one to report.
+    """
     yield chat
-    turns = chat.turns
-    for changes in ([_content_as_text], [_arguments_parsed], [_content_as_text, _arguments_parsed]):
-        changed = turns
-        for change in changes:
-            changed = [change(turn) for turn in changed]
-        if changed != turns:
-            yield Chat(changed, chat.tools)
+    tried = [chat]
+    for changes in product(
+        (None, _developer_as_system),
+        (None, _arguments_parsed, _arguments_as_text),
+        (None, _content_as_text),
+    ):
+        if (form := _changed(chat, *changes)) not in tried:
+            tried.append(form)
+            yield form
+    yield _changed(chat, _developer_as_system, _arguments_parsed, _content_as_text)
+
+
+def content_as_parts(turn: Turn) -> Turn:
+    content = turn.get("content", "")
+    return turn | {"content": [{"type": "text", "text": content}]} if type(content) is str else turn
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
@@ -120,6 +132,8 @@ def _calls(functions: list[Any]) -> list[dict[str, Any]]:
 
 def _complete(turn: Turn) -> None:
     """Check all but the role, and add the other names under which templates look for things."""
+    if isinstance(weight := turn.get("weight"), str):
+        raise RecordError(f"its weight is the text {weight!r:.60}, not the number 0 or 1")
     if "function_call" in turn and "tool_calls" not in turn:
         turn["tool_calls"] = _calls([turn["function_call"]])
     if reasoning := [turn[key] for key in _REASONING if key in turn]:
@@ -139,23 +153,46 @@ def _complete(turn: Turn) -> None:
             raise RecordError(f"a part is {kind}, and only parts with a 'text' can be tokenised")
 
 
+def _changed(chat: Chat, *changes: Callable[[Turn], Turn] | None) -> Chat:
+    turns = chat.turns
+    for change in filter(None, changes):
+        turns = list(map(change, turns))
+    return Chat(turns, chat.tools)
+
+
+def _developer_as_system(turn: Turn) -> Turn:
+    """OpenAI's newer name for the role, which many templates pass over."""
+    return turn | {"role": "system"} if turn["role"] == "developer" else turn
+
+
 def _content_as_text(turn: Turn) -> Turn:
     content = turn.get("content", "")
-    return turn | {"content": content if type(content) is str else "".join(_texts(content))}
-
-
-def _texts(parts: list[dict[str, Any]]) -> Iterator[str]:
-    return (part["text"] for part in parts)
+    text = content if type(content) is str else "".join(part["text"] for part in content)
+    return turn | {"content": text}
 
 
 def _arguments_parsed(turn: Turn) -> Turn:
     """OpenAI gives a call's arguments as JSON text, and many templates need the object."""
+    return _with_arguments(turn, _parsed)
+
+
+def _arguments_as_text(turn: Turn) -> Turn:
+    return _with_arguments(turn, _json_text)
+
+
+def _with_arguments(turn: Turn, change: Callable[[Any], Any]) -> Turn:
     calls = []
     for call in turn.get("tool_calls", []):
         function = function_of(call)
-        parsed = function | {"arguments": _parsed(function.get("arguments") or {})}
-        calls.append(parsed if function is call else call | {"function": parsed})
+        changed = function | {"arguments": change(function.get("arguments") or {})}
+        calls.append(changed if function is call else call | {"function": changed})
     return turn | {"tool_calls": calls} if calls else turn
+
+
+def _json_text(value: Any) -> Any:
+    with suppress(TypeError):  # The template refuses what JSON cannot hold.
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value
 
 
 def _parsed(value: Any) -> Any:

@@ -74,6 +74,13 @@ QWEN = r"""
 {{- '<|im_end|>\n' }}
 {%- endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"""
 
+# Given a text in place of parts, it writes nothing.
+LLAVA = r"""
+{%- for m in messages %}{{ m.role | upper + ': ' }}
+{%- for part in m.content | selectattr('type', 'eq', 'text') %}{{ part.text }}{% endfor %}
+{{- eos_token if m.role == 'assistant' else ' ' }}
+{%- endfor %}{{ 'ASSISTANT: ' if add_generation_prompt }}"""
+
 PLAIN = r"{% for m in messages %}{{ m.role | upper }}: {{ m.content }} END{{ '\n' }}{% endfor %}"
 
 

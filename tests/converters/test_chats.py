@@ -184,6 +184,56 @@ def test_arguments_are_parsed_for_a_template_that_needs_an_object():
     assert as_text == as_object
 
 
+def test_arguments_become_text_for_a_template_that_needs_text():
+    template = styles.QWEN.replace("call.function | tojson", "'' + call.function.arguments")
+    chats = [calling('{"a": "\u00e9"}'), calling({"a": "\u00e9"})]
+    as_text, as_object = tokenise(tokenizer_with(template), chats)
+    assert as_text == as_object
+
+
+@pytest.mark.parametrize("arguments", ["'' + call.function.arguments", "call.function | tojson"])
+def test_the_end_of_a_tools_answer_is_not_trained_though_the_next_turn_writes_it(arguments):
+    template = (
+        "{% for m in messages %}{% if m.role != 'assistant' %}<{{ m.role }}>{{ m.content }}"
+        "{% else %}</{{ loop.previtem.role }}>{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ " + arguments + " }}{% endfor %}</s>{% endif %}"
+        "{% endfor %}{{ '</' + messages[-1].role + '>' if add_generation_prompt }}"
+    )
+    tokenizer = tokenizer_with(template)
+    [sample] = tokenise(tokenizer, [[*calling("{}"), turn("assistant", "It is 3")]])
+    assert trained(tokenizer, sample)[1] == "It is 3</s>"
+
+
+@pytest.mark.parametrize("strictness", ["", "{{ '' + messages[0].content[0].text[:0] }}"])
+def test_texts_become_parts_for_a_template_that_writes_only_those(strictness):
+    tokenizer, turns = tokenizer_with(strictness + styles.LLAVA), chat("a", "Bad", "b", "Good")
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in turns]
+    turns[1]["weight"] = 0
+    for given in (turns, [in_parts[0], *turns[1:]]):
+        [sample], [whole] = (tokenise(tokenizer, [given], train_on=t) for t in ("assistant", "all"))
+        assert sample["input_ids"] == whole["input_ids"] == reference(tokenizer, in_parts)
+        assert [text.lstrip() for text in trained(tokenizer, sample)] == ["Good</s>"]
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize("role", ["system", "tool", "User"])
+def test_a_turn_that_the_template_passes_over_is_refused(role, train_on):
+    template = styles.CHATML.replace(
+        "in messages", "in messages if m.role in ('user', 'assistant')"
+    )
+    turns = [*chat("Hi", "Hello"), turn(role, "Lost"), *chat("Sure?", "Yes")]
+    with pytest.raises(RecordError, match=f"turn 3, of the role '{role}', which .* leaves out"):
+        tokenise(tokenizer_with(template), [turns], train_on=train_on)
+
+
+def test_a_developers_turn_is_the_systems_only_for_a_template_that_lacks_the_role():
+    lacking = styles.CHATML.replace("in messages", "in messages if m.role != 'developer'")
+    for template, role in [(styles.CHATML, "developer"), (lacking, "system")]:
+        tokenizer, rest = tokenizer_with(template), chat("Hi", "Hello")
+        [sample] = tokenise(tokenizer, [[turn("developer", "Be brief."), *rest]])
+        assert sample["input_ids"] == reference(tokenizer, [turn(role, "Be brief."), *rest])
+
+
 @pytest.mark.parametrize("style", ["CHATML", "TAGGED", "BY_NUMBER"])
 def test_a_turn_of_weight_0_is_not_trained(style):
     tokenizer, turns = tokenizer_with(getattr(styles, style)), chat("a", "Bad", "b", "Good")
@@ -223,6 +273,7 @@ def test_a_question_that_is_written_with_its_reply_is_not_trained():
         ("CHATML", chat("Hi", "\ud800"), "half of a surrogate pair"),
         ("CHATML", [turn("user", "Hi"), turn("bot", "Hi")], "no assistant turn.*'user', 'bot'"),
         ("CHATML", [turn("assistant", "Hi", weight=0)], "no assistant turn.*weight 0"),
+        ("CHATML", [turn("assistant", "Hi", weight="0")], "its weight is the text '0'"),
         ("CHATML", calling({}), "tool calls, which the chat template leaves out"),
         ("GEMMA", [turn("assistant", "Hi")], "refused by the chat template: Roles must alternate"),
     ],
