@@ -12,6 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from shardfmt.converters.parsing.claims import bounded_slices, check_depth
+from shardfmt.converters.parsing.ipc_sizes import SizeCheck, places_in_file
 from shardfmt.converters.parsing.streams import Content
 from shardfmt.converters.reading import Reading
 from shardfmt.converters.source import Chunk, File, Piece
@@ -101,9 +102,13 @@ def unreadable(file: File, error: Exception) -> InputError:
 def _read_file(stream: BinaryIO, share: Share) -> Iterator[Slice]:
     reader = pa.ipc.open_file(stream)
     yield schema_only(reader.schema)
-    total = reader.num_record_batches
-    for number in range(total):
+    sizes, (dictionaries, batches) = SizeCheck(stream), places_in_file(stream)
+    for place in dictionaries:
+        sizes.check(place)
+    total = len(batches)
+    for number, place in enumerate(batches):
         if share.touches(number, number + 1, total):
+            sizes.check(place)
             batch = reader.get_batch(number)
             rows = share.rows(number, number + 1, total, len(batch))
             yield _slice(batch, number, rows, share.done(number + 1, total))
@@ -114,6 +119,8 @@ def _read_stream(stream: BinaryIO, share: Share) -> Iterator[Slice]:
     start = stream.seek(0)
     reader = pa.ipc.open_stream(stream)
     yield schema_only(reader.schema)
+    sizes = SizeCheck(stream)
+    sizes.check_next_batch()
     for number, batch in enumerate(reader):
         stop = stream.tell()
         if share.touches(start, stop, total):
@@ -122,6 +129,7 @@ def _read_stream(stream: BinaryIO, share: Share) -> Iterator[Slice]:
         if share.done(stop, total) == 1:
             return
         start = stop
+        sizes.check_next_batch()
     if stream.read(1):
         raise ValueError("more data follows the end of the stream, as if files had been joined.")
 

@@ -121,6 +121,31 @@ def test_an_arrow_row_that_unpacks_to_too_much_is_refused(form):
         list(sources(table)[0].split(1)[0].read())
 
 
+@pytest.mark.parametrize("form", ["file", "stream"])
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+@pytest.mark.parametrize("where", ["first batch", "later batch", "dictionary"])
+def test_an_arrow_batch_that_unpacks_to_too_much_is_refused_before_it_is_unpacked(
+    tmp_path, monkeypatch, form, codec, where
+):
+    def written(large):
+        column = pa.array([large, b"a", b"b"] if where == "first batch" else [b"a", b"b", large])
+        table = pa.table({"v": column.dictionary_encode() if where == "dictionary" else column})
+        options, path = pa.ipc.IpcWriteOptions(compression=codec), tmp_path / "a.arrow"
+        with getattr(pa.ipc, f"new_{form}")(path, table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=1)
+        return path
+
+    monkeypatch.setattr("shardfmt.converters.parsing.ipc_sizes._ALWAYS_ALLOWED", MIB)
+    for sound in (bytes(MIB // 2), np.random.default_rng(0).bytes(2 * MIB)):
+        assert {"v": sound} in read(written(sound))
+    with pytest.raises(InputError, match=r"a\.arrow: a batch of .* would unpack to 8,38"):
+        read(written(bytes(8 * MIB)))
+    size, claim = ((n * MIB + 2 * (where == "dictionary")).to_bytes(8, "little") for n in (8, MIB))
+    path = written(bytes(8 * MIB))
+    with pytest.raises(InputError, match="would unpack to 1,099,"):  # No machine could allot it.
+        read(saved(path, path.read_bytes().replace(size, claim)))
+
+
 def test_arrow_types_may_nest_62_levels(tmp_path):
     value = 1
     for _ in range(62):
