@@ -142,14 +142,23 @@ class Job:
         if not any(commit.samples or commit.dropped["filtered"] for commit in commits):
             for commit in (commit for commit in commits if commit.dropped["bad_rows"]):
                 raise InputError(f"Every row is bad. The first is {commit.first_bad_row()}")
+        if any(commit.samples for commit in commits):
+            self._check_names(columns)
+
+    def _check_names(self, columns: set[str]) -> None:
         steps, tokenizing = self._order.steps, self._recipe.tokenizing
-        known = {*columns, *(field.name for field in steps.schema)}
-        known |= {tokenizing.facts.column, LOSS_MASK} if tokenizing else set()
-        missing = [name for name in steps.columns or () if name not in known]
-        if missing and any(commit.samples for commit in commits):
+        held = options.quoted(sorted(columns - {ID}))
+        known = columns | ({tokenizing.facts.column, LOSS_MASK} if tokenizing else set())
+        added = [field.name for field in steps.schema if field.name not in known]
+        if missing := [name for name in steps.columns or () if name not in {*known, *added}]:
             raise InputError(
-                f"No record has the column {options.quoted(missing)}. Choose from "
-                f"{options.quoted(sorted(name for name in columns if name != ID))}."
+                f"No record has the column {options.quoted(missing)}. Choose from {held}."
+            )
+        if added:
+            warnings.warn(
+                f"No record has the schema's column {options.quoted(added)}, so it is null "
+                f"throughout. The records have {held}.",
+                stacklevel=6,
             )
 
 

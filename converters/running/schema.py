@@ -1,5 +1,6 @@
 """Giving columns the types that a user asks for."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -91,6 +92,8 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
             return conform(values, kind)
         if _holds_json(values.type):
             return None
+        if types.is_text(values.type) and pt.is_nested(kind):
+            return _cast_json_text(values, kind)
         if isinstance(values, pa.ExtensionArray):
             return _cast(values.storage, kind)
         if isinstance(kind, pa.BaseExtensionType):
@@ -104,6 +107,15 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return cast if _is_unchanged(values, cast) else None
     except (pa.ArrowException, TypeError):
         return None
+
+
+def _cast_json_text(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """A CSV cell holds a list or an object in that form."""
+    try:
+        parsed = from_values("", [text and json.loads(text) for text in values.to_pylist()])
+    except (ValueError, RecursionError):
+        return None
+    return _cast(parsed, kind)
 
 
 def _cast_struct(values: pa.Array, kind: pa.DataType) -> pa.Array | None:

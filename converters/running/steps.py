@@ -91,7 +91,7 @@ class Passage:
         self.bad = list(chunk.bad)
         self.filtered = 0
         self.columns: set[str] = set()
-        """Those that there were to select from."""
+        """Those that there were to select from, or to give a type."""
         self._steps, self._chunk = steps, chunk
 
     def run(self, write: Callable[[pa.StructArray], None]) -> None:
@@ -108,6 +108,8 @@ class Passage:
             yield self._call_functions
         if steps.map:
             yield _rebuilt
+        if steps.columns is not None or steps.schema:
+            yield self._note_columns
         if steps.columns is not None:
             yield _on_samples(self._selected, steps.columns)
         if before := tuple(field for field in steps.schema if field.name not in made):
@@ -167,9 +169,12 @@ class Passage:
                 self._reject(int(batch.rows[place]), f"{option} raised {explained(error)}", error)
         return batch.chosen(places, kept if change or batch.originals is not None else None)
 
+    def _note_columns(self, batch: _Batch) -> _Batch:
+        self.columns.update(field.name for field in batch.samples.type)
+        return batch
+
     def _selected(self, samples: pa.StructArray, columns: tuple[str, ...]) -> pa.StructArray:
         fields, tokenizing = arrays.split_struct(samples), self._steps.tokenizing
-        self.columns.update(fields)
         wanted = (ID, *columns, *(tokenizing.content.consumed if tokenizing else ()))
         return arrays.join_struct({n: fields[n] for n in wanted if n in fields}, len(samples))
 

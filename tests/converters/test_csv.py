@@ -3,6 +3,7 @@ import io
 import json
 import random
 
+import pyarrow as pa
 import pytest
 
 import shardfmt
@@ -91,6 +92,21 @@ def test_a_schema_gives_cells_other_types(tmp_path):
         path, tmp_path / "out", schema={"n": "int32", "x": "float64"}, workers=1
     )
     assert user_columns(data) == [{"zip": "08123", "n": 7, "x": 1.5}]
+
+
+def test_a_schema_reads_lists_and_objects_from_cells_of_json(tmp_path):
+    rows = [["v", "o"], ["[1, 2]", '{"a": "x"}'], ["", "{}"], ["[]", "null"]]
+    schema = {"v": "list<int8>", "o": pa.struct({"a": pa.string()})}
+    path = saved(tmp_path / "a.csv", written(rows))
+    data = shardfmt.convert(path, tmp_path / "out", schema=schema, workers=1)
+    assert data.to_arrow().to_pydict() == {
+        "v": [[1, 2], None, []],
+        "o": [{"a": "x"}, {"a": None}, None],
+    }
+    for bad in ("[300]", "[1 2]", "7", "[" * 10_000):
+        saved(path, written([*rows, [bad, "{}"]]))
+        with pytest.raises(InputError, match=r"line 5: 'v' holds .* does not fit list<int8>"):
+            shardfmt.convert(path, tmp_path / "bad", schema=schema, workers=1)
 
 
 def test_a_header_alone_gives_its_columns(tmp_path):

@@ -80,7 +80,8 @@ def test_a_schema_types_text_mixed_values_absent_columns_and_tokens(tmp_path):
     records = [{"text": "a", "n": "07", "v": [1, 2]}, {"text": "b", "n": 8, "v": [0.5, 3]}]
     schema = {"n": "int16", "v": "list<float16>[2]", "later": "string", "input_ids": "list<int32>"}
     source = write_jsonl(tmp_path / "a.jsonl", records)
-    data = shardfmt.convert(source, tmp_path / "out", schema=schema, tokenizer="bytes")
+    with pytest.warns(UserWarning, match="schema's column 'later', so .* have 'n', 'text', 'v'"):
+        data = shardfmt.convert(source, tmp_path / "out", schema=schema, tokenizer="bytes")
     assert dict(zip(data.schema.names, data.schema.types, strict=True)) == {
         "n": pa.int16(),
         "v": pa.list_(pa.float16(), 2),
