@@ -14,7 +14,7 @@ from shardfmt.converters.delimited import delimited
 from shardfmt.converters.finding.folders import Listed, is_description
 from shardfmt.converters.finding.listing import list_files
 from shardfmt.converters.finding.pipes import piped_file
-from shardfmt.converters.finding.recognise import format_of
+from shardfmt.converters.finding.recognise import format_of, stem_of
 from shardfmt.converters.json_array import json_document
 from shardfmt.converters.jsonl import json_lines
 from shardfmt.converters.mds import mds_dataset
@@ -87,7 +87,21 @@ def _in_files(files: list[Listed], reading: Reading) -> list[Source]:
             f"{lone[0].location} is one JSON object, unlike the files beside it, so it may "
             "be metadata. Name the data files, or pass --format json to take them all."
         )
+    _warn_of_copies(files)
     return [source for sources, _ in found for source in sources]
+
+
+def _warn_of_copies(files: list[Listed]) -> None:
+    """Unpacking a file, or saving it in another format, often leaves both side by side."""
+    firsts: dict[str, str] = {}
+    for name in (listed.store.location for listed in files):
+        if (first := firsts.setdefault(stem_of(name), name)) != name:
+            warnings.warn(
+                f"{first} and {name} are both converted. If they hold the same records, name "
+                "only one kind, with a glob.",
+                stacklevel=2,
+            )
+            return
 
 
 def _read_as(content: Content, folder: Store | None, reading: Reading) -> list[Source]:

@@ -46,6 +46,12 @@ def format_by_ending(name: str) -> str | None:
     return next((kind for kind, endings in ENDINGS.items() if ending in endings), None)
 
 
+def stem_of(name: str) -> str:
+    """Without the endings of a compression and of a known format."""
+    plain = _COMPRESSION.sub("", name)
+    return plain.rpartition(".")[0] if format_by_ending(plain) else plain
+
+
 def is_mds_shard(name: str) -> bool:
     return _MDS_SHARD.search(name) is not None
 

@@ -128,6 +128,18 @@ def test_a_folder_gives_its_data_and_names_what_it_skips(tmp_path, names, option
     assert [os.path.basename(source.split(1)[0].name) for source in found] == chosen
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("copy", ["a.1.jsonl.gz", "a.1.parquet"])
+@pytest.mark.parametrize("glob", ["", "*"])
+def test_a_file_beside_its_likely_copy_gets_a_warning(tmp_path, copy, glob):
+    for name in ("a.1.jsonl", "a.2.jsonl", "b/a.1.jsonl"):
+        saved(tmp_path / name, FILES["jsonl"])
+    assert len(sources(tmp_path)) == 3
+    saved(tmp_path / copy, FILES["jsonl"])
+    with pytest.warns(UserWarning, match=rf"a\.1\.jsonl and .*{copy} are both converted"):
+        sources(tmp_path / glob)
+
+
 def test_metadata_among_json_files_does_not_become_a_sample_unasked(tmp_path):
     for name in "ab":
         saved(tmp_path / f"{name}.json", json.dumps({"name": name}, indent=1))
