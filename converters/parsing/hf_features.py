@@ -35,7 +35,7 @@ def record_chunks(records: Iterable[Any], features: Any, name: str, skip: bool) 
     rows = 16
     for number, record in enumerate(records, 1):
         try:
-            held[number] = features.encode_example(record)
+            held[number] = _encoded(record, features)
         except Exception as error:  # It raises every kind.
             bad.append(rejected(f"{name}, record {number}", _misfit(error), record, skip))
         if len(held) + len(bad) >= rows:
@@ -44,6 +44,26 @@ def record_chunks(records: Iterable[Any], features: Any, name: str, skip: bool) 
             size = sum(chunk.records.nbytes for chunk in chunks)
             held, bad, rows = {}, [], min(_MOST_ROWS, rows * _BATCH_SIZE // (size + 1) + 1)
     yield from _typed(held, bad, features, name, skip)
+
+
+def _encoded(record: Any, features: Any) -> Any:
+    try:
+        return features.encode_example(record)
+    except (AttributeError, ValueError):
+        return features.encode_example(_by_column(record, features))
+
+
+def _by_column(value: Any, feature: Any) -> Any:
+    """`Sequence({...})` means a dict of lists. Before version 4, it took a list of dicts too."""
+    if isinstance(feature, dict):
+        is_sequence = all(hasattr(each, "feature") for each in feature.values())
+        if is_sequence and isinstance(value, list | tuple):
+            value = {name: [item.get(name) for item in value] for name in feature}
+        if isinstance(value, dict):
+            return {name: _by_column(item, feature.get(name)) for name, item in value.items()}
+    elif hasattr(feature, "feature") and isinstance(value, list | tuple):
+        return [_by_column(item, feature.feature) for item in value]
+    return value
 
 
 def _typed(

@@ -177,6 +177,27 @@ def test_a_hugging_face_script_gives_what_hugging_face_does(datasets, tmp_path):
     assert made["train"]._reader.manifest.made_with["class_labels"] == {"label": ["no", "yes"]}
 
 
+def test_a_sequence_of_dicts_takes_the_lists_of_dicts_that_older_scripts_yield(datasets, tmp_path):
+    spans = datasets.Sequence({"start": datasets.Value("int8")})
+    features = {"docs": datasets.Sequence({"title": datasets.Value("string"), "spans": spans})}
+
+    class Old(datasets.GeneratorBasedBuilder):
+        def _info(self):
+            return datasets.DatasetInfo(features=datasets.Features(features))
+
+        def _split_generators(self, downloads):
+            return [datasets.SplitGenerator(datasets.Split.TRAIN)]
+
+        def _generate_examples(self):
+            yield 0, {"docs": [{"title": "a", "spans": [{"start": 1}, {"start": 2}]}]}
+            yield 1, {"docs": []}
+
+    assert rows(shardfmt.convert(Old, tmp_path, workers=1)["train"]) == [
+        {"docs": {"title": ["a"], "spans": [{"start": [1, 2]}]}},
+        {"docs": {"title": [], "spans": []}},
+    ]
+
+
 def test_datasets_and_their_dicts_convert_as_they_read(datasets, tmp_path, monkeypatch):
     monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", 500)
     whole = datasets.Dataset.from_dict({"n": range(100), "text": [f"row {n}" for n in range(100)]})
