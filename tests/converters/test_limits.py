@@ -143,7 +143,7 @@ def test_an_arrow_batch_that_unpacks_to_too_much_is_refused_before_it_is_unpacke
     size, claim = ((n * MIB + 2 * (where == "dictionary")).to_bytes(8, "little") for n in (8, MIB))
     path = written(bytes(8 * MIB))
     with pytest.raises(InputError, match="would unpack to 1,099,"):  # No machine could allot it.
-        read(saved(path, path.read_bytes().replace(size, claim)))
+        read(saved(path, path.read_bytes().replace(size, claim, 1)))
 
 
 def test_arrow_types_may_nest_62_levels(tmp_path):
