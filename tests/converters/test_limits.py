@@ -13,6 +13,7 @@ from shardfmt import InputError
 from tests.converters.reading import chunks, read, saved, sources
 
 MIB = 2**20
+MAGIC = {"zstd": b"\x28\xb5\x2f\xfd", "lz4": b"\x04\x22\x4d\x18"}
 
 
 def bomb(start, filler, mebibytes):
@@ -140,10 +141,11 @@ def test_an_arrow_batch_that_unpacks_to_too_much_is_refused_before_it_is_unpacke
         assert {"v": sound} in read(written(sound))
     with pytest.raises(InputError, match=r"a\.arrow: a batch of .* would unpack to 8,38"):
         read(written(bytes(8 * MIB)))
-    size, claim = ((n * MIB + 2 * (where == "dictionary")).to_bytes(8, "little") for n in (8, MIB))
-    path = written(bytes(8 * MIB))
-    with pytest.raises(InputError, match="would unpack to 1,099,"):  # No machine could allot it.
-        read(saved(path, path.read_bytes().replace(size, claim, 1)))
+    data = written(bytes(8 * MIB)).read_bytes()
+    size = data.index((8 * MIB + 2 * (where == "dictionary")).to_bytes(8, "little") + MAGIC[codec])
+    claimed = data[:size] + (2**50).to_bytes(8, "little") + data[size + 8 :]
+    with pytest.raises(InputError, match="would unpack to 1,125,"):  # No machine could allot it.
+        read(saved(tmp_path / "a.arrow", claimed))
 
 
 def test_arrow_types_may_nest_62_levels(tmp_path):
