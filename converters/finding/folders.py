@@ -14,6 +14,7 @@ from shardfmt.converters.reading import Reading
 from shardfmt.errors import InputError
 from shardfmt.format.manifest import manifest_file
 from shardfmt.storage.store import Store
+from shardfmt.write.output import OUR_FILE
 
 # A folder's data is in the first of these groups that it has. The others are labels and notes.
 _RANKED = (("jsonl", "parquet", "arrow"), ("mds",), ("json",), ("tar",), ("csv", "tsv"), ("text",))
@@ -21,6 +22,7 @@ _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE
 _OPENS_AN_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{[ \t\r]*\n")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])")
 _PARTITION = re.compile(r"([^/=]+)=[^/]*/")
+_DATASET_FILE = re.compile(rf"(?:^|/)(?:{OUR_FILE.pattern}|versions/\d{{6}}\.json)\Z")
 
 
 class Listed(NamedTuple):
@@ -34,6 +36,11 @@ def listed(folder: Store, name: str) -> Listed:
     if basename(name) != INDEX_FILE:
         return Listed(folder.child(name))
     return Listed(folder.child(name), folder.child(dirname(name)) if dirname(name) else folder)
+
+
+def is_dataset_file(name: str) -> bool:
+    """Shards are Arrow files, so an earlier conversion beside its sources would pass for data."""
+    return _DATASET_FILE.search(name) is not None
 
 
 def is_description(name: str, head: bytes) -> bool:
@@ -55,7 +62,8 @@ class _SavedState(msgspec.Struct):
 def data_files(folder: Store, names: list[str], reading: Reading) -> list[Listed]:
     """Names that start with a dot or _ are tools' own files."""
     place = folder.location
-    if manifest_file(1) in names:
+    others = [name for name in names if not is_dataset_file(name)]
+    if manifest_file(1) in names or (names and not others):
         raise InputError(
             f"{place} is a shardfmt dataset already. To copy it, use `shardfmt merge`."
         )
@@ -65,7 +73,7 @@ def data_files(folder: Store, names: list[str], reading: Reading) -> list[Listed
             f"{place} holds the splits {options.quoted(splits)}. Convert each of these "
             "subfolders to a subfolder of the output."
         )
-    visible = sorted(n for n in names if not any(p.startswith((".", "_")) for p in n.split("/")))
+    visible = sorted(n for n in others if not any(p.startswith((".", "_")) for p in n.split("/")))
     visible = _without_leftovers(folder, visible)
     if not (chosen := _chosen(folder, visible, reading)):
         raise InputError(

@@ -10,7 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardfmt.converters.finding.folders import Listed, data_files, listed
+from shardfmt.converters.finding.folders import Listed, data_files, is_dataset_file, listed
 from shardfmt.converters.parsing.mds_index import INDEX_FILE
 from shardfmt.converters.reading import Reading
 from shardfmt.errors import DeniedError, InputError, NotFoundError
@@ -46,7 +46,7 @@ def _one_file(given: str, store: Store) -> Listed:
 
 def _local(given: str, out: Store, reading: Reading) -> list[Listed]:
     path = os.path.expanduser(given)
-    matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+    matches = [path] if os.path.exists(path) else _local_matches(path)
     output = Path(out.location).expanduser().resolve()
     files: list[Listed] = []
     for match in matches:
@@ -55,12 +55,24 @@ def _local(given: str, out: Store, reading: Reading) -> list[Listed]:
             files.append(_one_file(match, store))
         elif not os.path.isdir(match):
             raise InputError(f"{match} is a pipe, a device or a broken link. Pass a file.")
-        elif match == path or "**" not in path:  # That matches the files in its folders too.
+        else:
             names = [
                 n for n in store.files() if not Path(match, n).resolve().is_relative_to(output)
             ]
             files += data_files(store, names, reading)
     return files
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """Datasets that lie among the sources are passed over, unless nothing else matches."""
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if "**" in pattern:  # That matches the files in its folders too.
+        matches = [match for match in matches if not os.path.isdir(match)]
+    return [match for match in matches if not _is_dataset(match)] or matches
+
+
+def _is_dataset(path: str) -> bool:
+    return all(map(is_dataset_file, LocalStore(path).files() if os.path.isdir(path) else [path]))
 
 
 def _remote(given: str, store: Store, out: Store, reading: Reading) -> list[Listed]:
@@ -83,7 +95,8 @@ def _remote(given: str, store: Store, out: Store, reading: Reading) -> list[List
         return []
     cut = given.rindex("/", 0, wildcard.start())
     folder, pattern = open_store(given[:cut]), given[cut + 1 :].split("/")
-    return [listed(folder, n) for n in sorted(folder.files()) if _matches(n.split("/"), pattern)]
+    names = [name for name in sorted(folder.files()) if _matches(name.split("/"), pattern)]
+    return [listed(folder, n) for n in [n for n in names if not is_dataset_file(n)] or names]
 
 
 def _has_index(folder: Store) -> bool:

@@ -32,7 +32,7 @@ from shardfmt.write.board import Board
 from shardfmt.write.index import IndexWriter, with_few_run_files
 from shardfmt.write.target import Target
 
-_OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
+OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ def _check_folder(store: Store, intent: Intent, newest: int) -> list[str]:
         )
     leftovers = []
     for name in store.files():
-        if _OUR_FILE.fullmatch(name):
+        if OUR_FILE.fullmatch(name):
             leftovers.append(name)
         elif not intent.overwrite and not (intent.adds and store.exists(manifest_file(1))):
             raise StorageError(

@@ -102,6 +102,18 @@ def test_folders_and_globs_are_read_in_sorted_order(tmp_path):
     assert user_columns(data) == [{"name": "b.jsonl"}, {"name": "sub/c.jsonl"}]
 
 
+@pytest.mark.filterwarnings("ignore:1 bad row", "error:Skipped")
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*.jsonl"])
+def test_datasets_that_lie_among_their_sources_are_not_read_as_more_of_them(tmp_path, pattern):
+    (tmp_path / "a.jsonl").write_text('{"n": 1}\nbad\n')
+    for out in ("first", "first", "more/second", "more/third"):
+        data = shardfmt.convert(tmp_path / pattern, tmp_path / out, skip_bad_rows=True, workers=1)
+        assert user_columns(data) == [{"n": 1}]
+    for datasets in ("more", "more/*"):
+        with pytest.raises(InputError, match="is a shardfmt dataset already"):
+            shardfmt.convert(tmp_path / datasets, tmp_path / "copy")
+
+
 def test_linked_folders_are_read_too(tmp_path):
     for name in ("in", "elsewhere"):
         (tmp_path / name).mkdir()
