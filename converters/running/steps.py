@@ -1,5 +1,6 @@
 """What is done to records between reading and writing, and to those for which it fails."""
 
+import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,15 +108,19 @@ class Passage:
         if (steps.filter or steps.map) and len(self._chunk.records):
             yield self._call_functions
         if steps.map:
-            yield _rebuilt
+            yield functools.partial(_rebuilt, steps.id_fields)
         if steps.columns is not None or steps.schema:
             yield self._note_columns
         if steps.columns is not None:
-            yield _on_samples(self._selected, steps.columns)
+            read = tokenizing.content.read if tokenizing else []
+            yield _on_samples(_selected, [*steps.columns, *read])
         if before := tuple(field for field in steps.schema if field.name not in made):
             yield _on_samples(with_types, before)
         if tokenizing:
             yield lambda b: replace(b, samples=tokenizing.apply(b.samples, b.originals))
+        if tokenizing and steps.columns is not None:
+            unwanted = {*read} - {*tokenizing.content.consumed, *steps.columns}
+            yield _on_samples(_without, unwanted)
         if any(field.name in made for field in steps.schema):
             yield _on_samples(with_types, tuple(f for f in steps.schema if f.name in made))
 
@@ -173,14 +178,18 @@ class Passage:
         self.columns.update(field.name for field in batch.samples.type)
         return batch
 
-    def _selected(self, samples: pa.StructArray, columns: tuple[str, ...]) -> pa.StructArray:
-        fields, tokenizing = arrays.split_struct(samples), self._steps.tokenizing
-        wanted = (ID, *columns, *(tokenizing.content.consumed if tokenizing else ()))
-        return arrays.join_struct({n: fields[n] for n in wanted if n in fields}, len(samples))
-
 
 def _on_samples(change: Callable[..., Any], *arguments: Any) -> _Step:
     return lambda batch: replace(batch, samples=change(batch.samples, *arguments))
+
+
+def _selected(samples: pa.StructArray, names: list[str]) -> pa.StructArray:
+    fields = arrays.split_struct(samples)
+    return arrays.join_struct({n: fields[n] for n in (ID, *names) if n in fields}, len(samples))
+
+
+def _without(samples: pa.StructArray, names: set[str]) -> pa.StructArray:
+    return _selected(samples, [field.name for field in samples.type if field.name not in names])
 
 
 def _checked(record: Any) -> Record:
@@ -193,7 +202,7 @@ def _checked(record: Any) -> Record:
     return copy
 
 
-def _rebuilt(batch: _Batch) -> _Batch:
+def _rebuilt(id_fields: tuple[str, ...] | None, batch: _Batch) -> _Batch:
     """Mapped records as samples with their sources' ids."""
     old = arrays.split_struct(batch.samples)
     fields = arrays.split_struct(from_records(list(batch.originals or ())))
@@ -201,7 +210,8 @@ def _rebuilt(batch: _Batch) -> _Batch:
         # A column that came through unchanged keeps its type, such as float32.
         if fields[name].type != old[name].type and _same_values(old[name], fields[name]):
             fields[name] = old[name]
-    carried = {ID: old[ID]} if ID not in fields or fields[ID].null_count else {}
+    has_own_ids = id_fields is None and ID in fields and not fields[ID].null_count
+    carried = {} if has_own_ids else {ID: old[ID]}
     samples = with_ids(arrays.join_struct(fields | carried, len(batch.rows)), None)
     return replace(batch, samples=samples)
 

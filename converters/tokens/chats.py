@@ -102,6 +102,11 @@ class Chats:
         return [self.chat_field, *(["tools"] if self.takes_tools else [])]
 
     @property
+    def read(self) -> list[str]:
+        """The fields that decide the tokens."""
+        return [*self.consumed, "system"]
+
+    @property
     def made_with(self) -> dict[str, Any]:
         template = digest(json.dumps(self.sources, sort_keys=True).encode())
         return {"chat_field": self.chat_field, "chat_template": template, "train_on": self.train_on}

@@ -95,6 +95,8 @@ class _Texts:
     def consumed(self) -> list[str]:
         return [self.text_field]
 
+    read = consumed
+
     @property
     def made_with(self) -> dict[str, Any]:
         return {"text_field": self.text_field}

@@ -91,6 +91,23 @@ def test_a_schema_types_text_mixed_values_absent_columns_and_tokens(tmp_path):
     assert data.column("n").tolist() == [7, 8]
 
 
+def test_choosing_columns_leaves_a_chat_its_system_prompt(tmp_path):
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    table = pa.table({"n": [1], "system": ["Be brief."], "turns": [turns]})
+    chats = {"tokenizer": "bytes", "chat_field": "turns", "chat_template": "chatml"}
+    for column in ("n", "system"):
+        data = shardfmt.convert(table, tmp_path / column, columns=[column], **chats)
+        assert data.schema.names == [column, "input_ids", "__loss_mask__"]
+        assert bytes(data[0]["input_ids"].tolist()).startswith(b"<|im_start|>system\nBe brief.")
+
+
+def test_id_fields_overrule_carried_ids_that_pass_through_map(tmp_path):
+    table = pa.table({"__id__": ["a" * 32, "b" * 32], "text": ["same"] * 2})
+    options = {"id_fields": ["text"], "deduplicate": True}
+    [expected] = ids(shardfmt.convert(table, tmp_path / "plain", **options))
+    assert ids(shardfmt.convert(table, tmp_path / "mapped", map=dict, **options)) == [expected]
+
+
 def test_the_validation_split_is_stable_as_the_data_and_the_share_grow(tmp_path):
     def held_out(count, share, **more):
         table = pa.table({"n": range(count), **more})
