@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shardfmt import options
 from shardfmt.errors import UsageError
+from shardfmt.stream.mesh import process_group
 
 
 def check_agreement(
@@ -17,10 +18,8 @@ def check_agreement(
     """`place` is this rank and the number of ranks, counting replicas as one."""
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("check_ranks needs a process group. Call init_process_group first.")
-    everyones = [
-        json.loads(text)
-        for text in _gathered(json.dumps(settings | {"rank": place[0]}).encode(), group)
-    ]
+    ours = json.dumps(settings | {"rank": place[0]}).encode()
+    everyones = [json.loads(text) for text in _gathered(ours, process_group(group))]
     lines, ranks = [], place[1]
     for name in settings:
         holders = defaultdict(list)

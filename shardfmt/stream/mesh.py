@@ -24,6 +24,18 @@ def data_parallel_place(group: Any) -> tuple[int, int]:
     )
 
 
+def process_group(group: Any) -> Any:
+    """For a collective. A mesh of one dimension stands for its group, as in `data_parallel`."""
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim > 1:
+        raise UsageError(
+            f"group must be a process group or a mesh of one dimension, but this mesh has "
+            f'{group.ndim}. Pass one of them, as in mesh["dp"], or nothing for all ranks.'
+        )
+    return group.get_group()
+
+
 def _in_mesh(mesh: DeviceMesh) -> tuple[int, int]:
     coordinates = mesh.get_coordinate()
     if coordinates is None:

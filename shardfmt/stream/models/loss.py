@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardfmt.errors import UsageError
 from shardfmt.format.types import INDEX
 from shardfmt.read.token_columns import IGNORE
+from shardfmt.stream.mesh import process_group
 
 
 def real_mask(batch: Mapping[str, Any]) -> torch.Tensor:
@@ -34,7 +35,8 @@ def global_count(
             -100 count; of a boolean mask, those that are true.
         shift: As in `lm_loss`: leave out the first of each row's integer labels, which no token
             predicts. One label a row is never shifted.
-        group: The ranks that average their gradients; by default all.
+        group: The process group or one-dimensional mesh of the ranks that average their gradients;
+            by default all.
     """
     batches = [labels] if isinstance(labels, torch.Tensor) else list(labels)
     if not batches or not all(isinstance(each, torch.Tensor) for each in batches):
@@ -45,6 +47,7 @@ def global_count(
     count = torch.stack([_counted(each, shift).sum() for each in batches]).sum()
     if not (dist.is_available() and dist.is_initialized()):
         return count.float()
+    group = process_group(group)
     # NCCL cannot reduce on the CPU, where the labels are until their batch's turn comes.
     needs_gpu = count.is_cpu and dist.get_backend(group) == "nccl"
     total = count.cuda() if needs_gpu else count

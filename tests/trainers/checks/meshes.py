@@ -1,10 +1,11 @@
 import pickle
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from shardfmt import UsageError
+from shardfmt import UsageError, global_count
 from tests.trainers.checks.common import ALL, dataset, gathered
 
 
@@ -26,6 +27,13 @@ def check_a_mesh_or_a_group_decides_which_ranks_share_their_batches(folder):
     for group in (data, data["dp"], hybrid, dist.group.WORLD):
         first, second = shares(group)
         assert sorted(first + second) == ALL
+
+    labels = torch.ones(1 + 2 * dist.get_rank(), dtype=torch.bool)
+    assert global_count(labels, group=data["dp"]) == 2
+    assert global_count(labels, group=tensor["dp"]) == len(labels)
+    dataset(folder, data_parallel=data).check_ranks(data["dp"])
+    with pytest.raises(UsageError, match="one dimension"):
+        global_count(labels, group=data)
 
     for options, message in [
         ({"data_parallel": init_device_mesh("cpu", (1, 2))}, "only the data-parallel dimension"),
