@@ -100,3 +100,11 @@ def test_spawned_workers_with_an_empty_registry_deliver_each_sample_once(tmp_pat
     assert sorted(first) == sorted(second) == list(range(len(passages))) and first != second
     assert {(len(r["losses"]), r["registered in the worker"]) for r in found} == {(5, 0)}
     assert sum(found[2]["losses"]) < sum(found[0]["losses"])
+
+
+def test_the_ragged_batches_example_sees_every_row_once_in_each_epoch(tmp_path):
+    download("google-bert/bert-base-cased", "tokenizer.json")
+    script, imports = ROOT / "examples/ragged_batches.py", [*BERT, "transformers.trainer"]
+    shown = forked_torchrun(2, script, tmp_path, imports=imports).stdout
+    assert "3 epochs in 90 steps" in shown
+    assert shown.count("120 rows, of which 120 differ") == 3
