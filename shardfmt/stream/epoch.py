@@ -1,7 +1,8 @@
 """Epoch numbers: one that reaches persistent DataLoader workers, and the one Lightning is in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import get_worker_info
@@ -11,7 +12,11 @@ from shardfmt.stream.trainers import callers
 
 class SharedEpoch:
     def __init__(
-        self, value: int = 0, shared: torch.Tensor | None = None, changes: int = 0
+        self,
+        value: int = 0,
+        shared: torch.Tensor | None = None,
+        changes: int = 0,
+        followers: Iterable["SharedEpoch"] = (),
     ) -> None:
         self.value = value
         self.changes = changes
@@ -20,11 +25,19 @@ class SharedEpoch:
         self._shared = torch.tensor(value, device="cpu") if shared is None else shared
         self._shared.share_memory_()  # type: ignore[no-untyped-call]
         self._has_served = False
+        self._followers = WeakSet(followers)
+
+    def follower(self) -> "SharedEpoch":
+        """An epoch that is set whenever this one is, and can be set alone too."""
+        self._followers.add(follower := SharedEpoch(self.value))
+        return follower
 
     def set(self, value: int) -> None:
         self.value = value
         self.changes += 1
         self._shared.fill_(value)
+        for follower in self._followers:
+            follower.set(value)
 
     @property
     def latest(self) -> int:
@@ -39,7 +52,7 @@ class SharedEpoch:
         return self.value if is_new else self.latest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedEpoch, (self.value, self._shared, self.changes)
+        return SharedEpoch, (self.value, self._shared, self.changes, list(self._followers))
 
 
 class SamplerEpoch:

@@ -15,12 +15,13 @@ from shardfmt.format.arrays import Ints
 from shardfmt.format.types import INDEX
 from shardfmt.plan.numbering import Numbering
 from shardfmt.plan.state import Position
-from shardfmt.stream.epoch import SharedEpoch
 from shardfmt.stream.lookup import Lookup
 from shardfmt.stream.trainers import guards
+from shardfmt.stream.trainers.evaluation import keep_filler_out
 from shardfmt.stream.trainers.filler import harmless
+from shardfmt.stream.trainers.hidden import HiddenUse
 from shardfmt.stream.trainers.sharing import Sharing, calling_loader, sharing_of
-from shardfmt.stream.trainers.watch import cut_filler_off_metrics, watch_loader
+from shardfmt.stream.trainers.watch import watch_loader
 
 if TYPE_CHECKING:
     from shardfmt.stream.dataset import StreamingDataset
@@ -35,8 +36,12 @@ class MapView(Dataset[Any]):
     def __init__(self, dataset: "StreamingDataset") -> None:
         guards.refuse_batch_attention(dataset._feed.blend.layout)
         self._dataset, self._feed = dataset, dataset._feed
-        self._epoch = SharedEpoch(dataset._epoch.value)
-        self._changes_seen = dataset._epoch.changes
+        self._epoch = dataset._epoch.follower()
+        self._hidden = HiddenUse(
+            dataset._feed.identity.shuffle
+            or dataset._feed.is_mix
+            or dataset._transform.seed is not None
+        )
         self._inherited: Sharing | None = None
         """In a spawned worker, which cannot see its loader."""
         self._lookups: dict[tuple[int, bool], Lookup] = {}
@@ -62,6 +67,8 @@ class MapView(Dataset[Any]):
         sharing = self._sharing()
         numbering = self._numbering(sharing)
         positions, filler = numbering.rows(_numbers([index], len(numbering)))
+        if sharing is None:
+            self._hidden.warn(self._epoch, bool(filler.any()))
         epoch = numbering.share.epoch
         batch = self._lookup(sharing).scattered.batch(epoch, positions, filler, widest=True)
         return self._dataset._finished(batch, (epoch, positions.tolist()))[0]
@@ -74,7 +81,9 @@ class MapView(Dataset[Any]):
             return []
         positions, filler = numbering.rows(numbers)
         blank = filler
-        if sharing and filler.any():
+        if sharing is None:
+            self._hidden.warn(self._epoch, bool(filler.any()))
+        elif filler.any():
             kept, blank = harmless(filler, sharing, self._feed, self._dataset._cluster.tail)
             positions, filler, blank = positions[kept], filler[kept], blank[kept]
         batch = self._lookup(sharing).batch(numbering, numbers, positions, blank)
@@ -83,7 +92,10 @@ class MapView(Dataset[Any]):
         return self._dataset._finished(batch, (numbering.share.epoch, positions.tolist()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lookups": {}, "_inherited": self._sharing()}
+        if (sharing := self._sharing()) is None:  # A spawned worker will not see the trainer.
+            numbering = self._numbering(None)
+            self._hidden.warn(self._epoch, len(numbering) > numbering.real_rows)
+        return {**vars(self), "_lookups": {}, "_inherited": sharing}
 
     def _sharing(self) -> Sharing | None:
         """It also follows the epoch: samplers ask for the length at the start of each pass."""
@@ -91,16 +103,13 @@ class MapView(Dataset[Any]):
         sharing = self._inherited if loader is None else sharing_of(loader)
         if get_worker_info() is not None:
             return sharing
-        if self._changes_seen != self._dataset._epoch.changes:
-            self._changes_seen = self._dataset._epoch.changes
-            self._epoch.set(self._dataset._epoch.value)
-        # On several processes, a loader's `set_epoch` stops at a sampler that has one.
-        if is_in_pass and not _is_evaluation(sharing):
-            self._epoch.set(loader.iteration)
         if loader is not None:
             watch_loader(loader, self._feed.blend.layout, is_strict=True)
-            if _is_evaluation(sharing):
-                cut_filler_off_metrics()
+        if is_in_pass and sharing and _is_evaluation(sharing):
+            keep_filler_out(loader, sharing)
+        elif is_in_pass:
+            # On several processes, a loader's `set_epoch` stops at a sampler that has one.
+            self._epoch.set(loader.iteration)
         return sharing
 
     def _numbering(self, sharing: Sharing | None) -> Numbering:

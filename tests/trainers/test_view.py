@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 import shardfmt
 from shardfmt import Mix, Pack, Pad, StreamingDataset, UsageError
@@ -144,6 +144,16 @@ def test_persistent_workers_follow_the_epoch_of_the_view_and_of_its_dataset(data
     batches = DataLoader(view, batch_size=4, num_workers=2, persistent_workers=True)
     for epoch, owner in enumerate([view, dataset, view]):
         owner.set_epoch(epoch)
+        assert plain(list(batches)) == plain(list(reference))
+
+
+def test_a_datasets_epoch_reaches_a_view_that_only_workers_read(data):
+    options = {"batch_size": 4, "layout": Pad(with_index=True), "shuffle": True}
+    view = pickle.loads(pickle.dumps(StreamingDataset(data, **options).as_map()))
+    rows, reference = Subset(view, range(len(view))), loader(data, **options)
+    batches = DataLoader(rows, batch_size=4, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        view._dataset.set_epoch(epoch)
         assert plain(list(batches)) == plain(list(reference))
 
 

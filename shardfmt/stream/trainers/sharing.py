@@ -1,6 +1,7 @@
 """How Accelerate, or a Trainer on top of it, is about to share out a map view."""
 
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Literal
 
 from torch.utils.data import RandomSampler, SequentialSampler
@@ -21,8 +22,8 @@ class Sharing:
     drop_last: bool
     sampler: Literal["sequential", "random", "other"]
     purpose: Purpose
-    has_own_loss: bool
-    """Whether the Trainer was given a `compute_loss_func`."""
+    takes_short_batches: bool
+    """Whether the ranks' batches may differ in size, so that filler can be left out."""
 
 
 def calling_loader(view: object) -> tuple[Any, bool]:
@@ -52,17 +53,29 @@ def sharing_of(loader: Any) -> Sharing | None:
     is_split = any(getattr(each, "split_batches", False) for each in wrappers)
     drop_last = getattr(wrappers[-1], "drop_last", False)
     own_size = size // ranks if is_split else size
-    return Sharing(own_size, ranks, drop_last, _kind_of(sampler), *_trainers_use())
+    kind, (purpose, frame) = _kind_of(sampler), trainers_purpose()
+    # Nothing is gathered in training.
+    takes_short_batches = purpose == "training" or (
+        kind == "sequential" and _is_own_evaluation(frame, loader, ranks)
+    )
+    return Sharing(own_size, ranks, drop_last, kind, purpose, takes_short_batches)
 
 
-def _trainers_use() -> tuple[Purpose, bool]:
-    """By the method's name, since a subclass may have overridden it."""
+def trainers_purpose() -> tuple[Purpose, FrameType | None]:
+    """With the method that shows it, which goes by name, as a subclass may have overridden it."""
     if callers.is_within(callers.TRAINER):
         for frame in callers.frames():
             if purpose := _PURPOSES.get(frame.f_code.co_name):
-                loss = getattr(frame.f_locals.get("self"), "compute_loss_func", None)
-                return purpose, loss is not None
-    return "unknown", False
+                return purpose, frame
+    return "unknown", None
+
+
+def _is_own_evaluation(frame: FrameType | None, loader: Any, ranks: int) -> bool:
+    """Whether Trainer's own loop gathers a batch from each process, as `evaluation` expects."""
+    if frame is None or not callers.is_in(frame, callers.TRAINER):
+        return False
+    processes = frame.f_locals["self"].accelerator.num_processes
+    return frame.f_locals.get("dataloader") is loader and processes == ranks
 
 
 def _kind_of(sampler: Any) -> Literal["sequential", "random", "other"]:

@@ -36,13 +36,6 @@ def watch_cache(loader: Any, layout: Layout, is_strict: bool) -> None:
             weakref.finalize(loader, _CacheCheck(module, is_strict).handle.remove)
 
 
-def cut_filler_off_metrics() -> None:
-    """Seq2SeqTrainer gathers whole batches. Trainer itself sets this back after each evaluation."""
-    trainer = callers.trainer()
-    if trainer and getattr(trainer, "gather_function", None) == trainer.accelerator.gather:
-        trainer.gather_function = trainer.accelerator.gather_for_metrics
-
-
 class _CacheCheck:
     """A forward hook that leaves once it has seen packed rows."""
 

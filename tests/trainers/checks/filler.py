@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from transformers import BertForMaskedLM, BertForSequenceClassification, Trainer
 
-from shardfmt import Pad, UsageError
+from shardfmt import Pack, Pad, StreamingDataLoader, UsageError
 from tests.trainers.checks import common
 from tests.trainers.checks.common import arguments, bert, dataset, gathered, records
 
@@ -88,14 +88,12 @@ def check_predictions_are_each_samples_once_and_in_order(folder):
         expected = [alone(model, sample) for sample in samples]
         for size in (2, 4, 8):
             args = arguments(folder, per_device_eval_batch_size=size)
-            args.average_tokens_across_devices = False
             found = Trainer(model, args).predict(view)
             assert np.allclose(found.label_ids, [sample["label"] for sample in samples])
             logits = flat(each.logits for each in expected)
             assert np.allclose(found.predictions.ravel(), logits, atol=1e-4)
-            if name == "classes" or size < 8:
-                loss = flat(each.loss for each in expected).mean().item()
-                assert found.metrics["test_loss"] == pytest.approx(loss, rel=1e-4)
+            loss = flat(each.loss for each in expected).mean().item()
+            assert found.metrics["test_loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def check_filler_does_not_inflate_a_loss_that_is_divided_by_all_ranks_labels(folder):
@@ -107,6 +105,95 @@ def check_filler_does_not_inflate_a_loss_that_is_divided_by_all_ranks_labels(fol
     assert found == pytest.approx(expected, rel=1e-5)
     with pytest.raises(UsageError, match="read in order"):
         Trainer(model, arguments(folder, train_sampling_strategy="group_by_length")).evaluate(view)
+
+
+def check_eval_loss_is_that_of_one_process_without_filler(folder):
+    causal = transformers.DataCollatorForLanguageModeling(common.tokenizer(), mlm=False)
+    model, inputs = common.llama(), []
+    torch.nn.init.normal_(model.lm_head.weight, std=3)  # So that the rows' losses differ.
+
+    def note(found):
+        inputs.extend(common.samples_in(found.inputs))
+        return {}
+
+    for layout, collator, size, tail, workers in [
+        (Pack(8), None, 4, "pad", 0),
+        (Pack(8), None, 16, "fill", 0),
+        (Pad(), causal, 4, "pad", 1),
+        (Pad(), causal, 8, "pad", 0),
+    ]:
+        options = {"layout": layout, "shuffle": False, "batch_size": size}
+        whole = dataset(folder, rank=0, world_size=1, **options)
+        batches = list(StreamingDataLoader(whole, collate_fn=collator))
+        losses = [model(**batch, use_cache=False).loss * len(batch["labels"]) for batch in batches]
+        args = arguments(folder, per_device_eval_batch_size=size, dataloader_num_workers=workers)
+        args.include_for_metrics = ["inputs"]
+        trainer = Trainer(model, args, collator, compute_metrics=note)
+        found = trainer.evaluate(dataset(folder, tail=tail, **options).as_map())["eval_loss"]
+        assert found == pytest.approx(sum(losses).item() / len(whole), rel=1e-5)
+        assert sorted(inputs) == common.ALL
+        assert args.average_tokens_across_devices and "prediction_step" not in vars(trainer)
+        inputs.clear()
+
+
+def check_an_evaluation_that_was_broken_off_leaves_other_datasets_alone(folder):
+    class Breaking(transformers.TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            raise InterruptedError
+
+    layout = Pad(8, keys=["input_ids", "attention_mask", "labels"])
+    view = dataset(folder, layout=layout).as_map()
+    rows, trainer = list(view), Trainer(common.llama(), arguments(folder))
+    expected = [trainer.evaluate(each)["eval_loss"] for each in (view, rows)]
+    for each, loss in zip((view, rows), expected, strict=True):
+        trainer.add_callback(Breaking)
+        with pytest.raises(InterruptedError):
+            trainer.evaluate(view)
+        trainer.remove_callback(Breaking)
+        assert trainer.evaluate(each)["eval_loss"] == loss
+        assert "prediction_step" not in vars(trainer)
+
+
+def check_an_evaluation_loop_of_the_users_gets_whole_batches(folder):
+    class Own(Trainer):
+        def evaluation_loop(self, dataloader, *_, **__):
+            labels = [self.accelerator.gather_for_metrics(each["labels"]) for each in dataloader]
+            return transformers.trainer_utils.EvalLoopOutput(None, torch.cat(labels), {}, 0)
+
+    view = dataset(folder, records(float), shuffle=False).as_map()
+    trainer = Own(bert(BertForSequenceClassification, num_labels=1), arguments(folder))
+    assert trainer.predict(view).label_ids.tolist() == common.ALL
+
+
+def check_filler_with_targets_of_another_name_is_not_trained_on(folder):
+    samples = [each | {"start_positions": 0, "end_positions": 1} for each in records(count=5)]
+    view = dataset(folder, samples, batch_size=4, tail="fill", columns=list(samples[0])).as_map()
+    model = bert(transformers.BertForQuestionAnswering)
+    seen, args = common.watch(model), arguments(folder, per_device_train_batch_size=4, **ONE_STEP)
+    Trainer(model, args, train_dataset=view).train()
+    assert sum(gathered(len(seen[0]))) == 5
+
+
+def check_a_view_that_trainer_cannot_see_gets_a_warning(folder):
+    def warned(rows, epochs, method="train"):
+        args = arguments(folder, num_train_epochs=epochs, per_device_train_batch_size=12)
+        with common.caught() as messages:
+            getattr(Trainer(common.llama(), args, None, rows, rows), method)()
+        text = " ".join(text for rank in gathered(messages) for text in rank)
+        return "epoch 0" in text, "filler" in text
+
+    def view(**options):
+        layout = Pad(8, keys=["input_ids", "attention_mask", "labels"])
+        return dataset(folder, layout=layout, **options).as_map()
+
+    assert warned(ConcatDataset([view()]), 2) == (True, True)
+    assert warned(Subset(view(), range(20)), 2) == (True, False)
+    assert warned(Subset(view(), range(24)), 2, "evaluate") == (False, True)
+    assert warned(Subset(view(), range(20)), 1) == (False, False)
+    assert warned(Subset(view(shuffle=False), range(20)), 2) == (False, False)
+    assert warned(view(), 2) == (False, False)
+    (told := view()).set_epoch(0)
+    assert warned(Subset(told, range(20)), 2) == (False, False)
 
 
 def check_seq2seq_trainer_counts_each_sample_once(folder):

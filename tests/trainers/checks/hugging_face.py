@@ -145,6 +145,20 @@ def check_sft_trainer_gets_the_rows_bounds_and_labels(folder):
         sft_trainer(folder, Pack(8))(llama(), arguments(folder, **SFT | {"dataset_kwargs": None}))
 
 
+def check_filler_moves_none_of_sft_trainers_metrics(folder):
+    samples, model = common.records(count=3), llama()
+    model.model.norm.register_forward_hook(lambda *call: torch.ones_like(call[-1]))
+    model.lm_head.weight.data[common.FIRST] = 1  # It foresees only the first sample's token.
+    rows = dataset(folder, samples, shuffle=False).as_trl()
+    args = arguments(folder, **SFT, per_device_eval_batch_size=4)
+    trainer = trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer())
+    found = trainer.evaluate(rows)
+    whole = dataset(folder, layout=CAUSAL, batch_size=3, rank=0, world_size=1)
+    loss = model(**next(iter(shardfmt.StreamingDataLoader(whole)))).loss.item()
+    assert found["eval_loss"] == pytest.approx(loss, rel=1e-4)
+    assert found["eval_mean_token_accuracy"] == pytest.approx(1 / 6)
+
+
 def check_a_subclass_with_a_streaming_loader_resumes_in_its_epoch(folder):
     def make(model, args):
         return common.OwnLoader(model, args, train_dataset=dataset(folder, layout=CAUSAL))
