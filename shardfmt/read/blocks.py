@@ -1,15 +1,17 @@
 """Samples by position, as stored, from blocks that are kept for a while."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Ints
+from shardfmt.read.guess import Guess, fetch_around, is_worth_guessing
 from shardfmt.read.reader import Reader, Spans
 from shardfmt.storage.ahead import map_ahead
 
@@ -27,6 +29,9 @@ class Recent(Generic[_Value]):
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._held
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def get(self, key: Hashable) -> _Value | None:
         if (entry := self._held.pop(key, None)) is None:
@@ -55,6 +60,7 @@ class Blocks:
         """For each block, by first use: which of `indices` it holds, and those samples."""
         reader, positions = self._reader, np.array(indices, np.int64)
         shards = (reader.first_samples.searchsorted(positions, side="right") - 1).tolist()
+        guess = self._visit(shards[0], indices[0]) if len(indices) == 1 else None
         tables, by_block = self._tables_of(set(shards)), defaultdict(list)
         for place, (index, shard) in enumerate(zip(indices, shards, strict=True)):
             block = int(tables[shard].first_sample.searchsorted(index, side="right")) - 1
@@ -63,15 +69,32 @@ class Blocks:
         def read(key: tuple[int, int]) -> pa.Table:
             spans = tables[key[0]]
             rows: Ints = positions[by_block[key]] - spans.first_sample[key[1]]
-            return self._block(spans, key).take(arrays.from_numpy(rows))
+            return self._block(spans, key, guess).take(arrays.from_numpy(rows))
 
         on_threads = reader.store.is_remote and sum(k not in self._blocks for k in by_block) > 1
         with closing(map_ahead(read, by_block, on_threads)) as found:
             yield from zip(by_block.values(), found, strict=True)
 
-    def _block(self, spans: Spans, key: tuple[int, int]) -> pa.Table:
+    def _visit(self, shard: int, index: int) -> Guess | None:
+        """Fetch a remote shard's block table, and meanwhile where a sample likely lies."""
+        reader = self._reader
+        if shard in self._tables or not is_worth_guessing(reader, shard):
+            return None
+
+        def guess() -> Guess | None:
+            if self._tables:
+                return fetch_around(reader, index)
+            reader.runs  # noqa: B018  (A guess needs it, so the first one would save nothing.)
+            return None
+
+        requests: list[Callable[[], Any]] = [partial(reader.blocks, shard), guess]
+        table, guessed = map_ahead(lambda request: request(), requests, is_remote=True)
+        self._tables.put(shard, table, 1)
+        return cast(Guess | None, guessed)
+
+    def _block(self, spans: Spans, key: tuple[int, int], guess: Guess | None) -> pa.Table:
         if (block := self._blocks.get(key)) is None:
-            block = self._reader.read(spans, key[1])
+            block = self._reader.read(spans, key[1], guess.of(spans, key[1]) if guess else None)
             self._blocks.put(key, block, size := int(spans.raw_size[key[1]]))
             self.decoded += size
         return block

@@ -103,6 +103,12 @@ class Reader:
             offsets = table["offset"].astype(np.int64)
             return _spans(table, np.full(len(offsets), shard), offsets, self.first_samples[shard])
 
+    def has_cached_blocks(self, shard: int) -> bool:
+        """Whether `blocks` is likely to need no request."""
+        entry = self.manifest.shards[shard]
+        key = _key(entry.file, entry.size - entry.index_size, entry.index_size)
+        return self.cache is not None and self.cache._has(key)
+
     def lengths(self, column: str) -> Iterator[Array]:
         """The length of every sample's list in `column`, in parts."""
         read = functools.partial(self.lengths_in, column=column)
@@ -128,13 +134,15 @@ class Reader:
         with self._decoding(index_file(name)):
             return decode_table(data)
 
-    def fetch(self, spans: Spans, number: int) -> bytes:
+    def fetch(self, spans: Spans, number: int, at_hand: bytes | None = None) -> bytes:
+        """`at_hand` are bytes that save the request if they are the right ones."""
         expected = int(spans.checksum[number])
         return self._checked(
             self.manifest.shards[spans.shard[number]].file,
             lambda data: checksum(data) == expected,
             int(spans.offset[number]),
             int(spans.size[number]),
+            at_hand,
         )
 
     def fetch_runs(self, runs: Iterable[int]) -> Generator[bytes, None, None]:
@@ -151,8 +159,8 @@ class Reader:
                 raise ValueError("it does not hold as many samples as its index says")
         return table
 
-    def read(self, spans: Spans, number: int) -> pa.Table:
-        return self.decode(spans, number, self.fetch(spans, number))
+    def read(self, spans: Spans, number: int, at_hand: bytes | None = None) -> pa.Table:
+        return self.decode(spans, number, self.fetch(spans, number, at_hand))
 
     @functools.cached_property
     def run_table(self) -> Table:
@@ -161,12 +169,22 @@ class Reader:
         with self._decoding(manifest_file(self.number)):
             return concat_tables([(len(table["size"]), table) for table in tables])
 
-    def _checked(self, name: str, check: Check, start: int = 0, size: int | None = None) -> bytes:
-        download = functools.partial(self.store.read_checked, name, check, start, size)
+    def _checked(
+        self,
+        name: str,
+        check: Check,
+        start: int = 0,
+        size: int | None = None,
+        at_hand: bytes | None = None,
+    ) -> bytes:
+        def download() -> bytes:
+            if at_hand is not None and check(at_hand):
+                return at_hand
+            return self.store.read_checked(name, check, start, size)
+
         if self.cache is None:
             return download()
-        # Files are named by their content, so this key is right for any copy of any dataset.
-        return self.cache._get(digest(f"{name} {start} {size}".encode()), check, download)
+        return self.cache._get(_key(name, start, size), check, download)
 
     @contextmanager
     def _decoding(self, name: str) -> Iterator[None]:
@@ -175,6 +193,11 @@ class Reader:
             yield
         except (pa.ArrowException, zstandard.ZstdError, LookupError, OSError, ValueError) as error:
             raise self.store.damage(name, f"does not follow the format ({error})") from None
+
+
+def _key(name: str, start: int, size: int | None) -> str:
+    # Files are named by their content, so this key is right for any copy of any dataset.
+    return digest(f"{name} {start} {size}".encode())
 
 
 def _spans(table: Table, shard: Ints, offset: Ints, first_sample: int) -> Spans:

@@ -54,9 +54,15 @@ class Cache:
     def __repr__(self) -> str:
         return f"Cache({str(self.directory)!r}, limit={self.limit})"
 
+    def _has(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.range"
+
     def _get(self, key: str, check: Check, download: Callable[[], bytes]) -> bytes:
         """The bytes under `key`. Of all who want them at once, one downloads and the rest wait."""
-        path = self._folder / f"{key}.range"
+        path = self._path(key)
         if (data := _hit(path, check)) is not None:
             return data
         with ExitStack() as stack:

@@ -154,6 +154,50 @@ def test_the_first_batch_and_one_sample_need_only_parts_of_a_shard(s3, tmp_path)
     assert len(next(iter(packed(url, layout=None, shuffle=False, window_size="32MiB")))["v"]) == 8
 
 
+def visited(s3, folder, sizes):
+    """Shards of several runs, on disk and on S3, where the first shard has been read from."""
+    random = np.random.default_rng(0)
+    write(folder, ({"v": random.bytes(size)} for size in sizes), shard_size="5MiB")
+    url = s3.upload(folder, "big")
+    here, there = shardfmt.open(folder), shardfmt.open(url)
+    assert there[0] == here[0]
+    s3.proxy.requests.clear()
+    return here, there
+
+
+def test_a_sample_in_another_shard_takes_one_round_trip_and_then_none(s3, tmp_path):
+    here, there = visited(s3, tmp_path / "big", [2000] * 10_000)
+    together = threading.Barrier(2, timeout=10)
+    s3.proxy.choose = lambda request: together.wait() and None
+    indices = [3000, 7000, 9999]
+    assert [there[index] for index in indices] == here.take(indices)
+    assert not together.broken and len(s3.proxy.requests) == 6
+    assert max(request.reply_size for request in s3.proxy.requests) < 900_000
+
+    s3.proxy.choose = lambda request: None
+    again = shardfmt.open(s3.url("big"))
+    assert [again[index] for index in indices] == here.take(indices)
+    assert len(s3.proxy.data_requests()) == 6
+
+
+def test_a_block_that_is_not_where_it_was_guessed_is_fetched(s3, tmp_path):
+    here, there = visited(s3, tmp_path / "big", ([10] * 1000 + [100_000] * 10) * 12)
+    assert there[10_090] == here[10_090]
+    assert len(s3.proxy.data_requests()) == 3
+
+
+def test_a_guessed_block_is_checked(s3, tmp_path):
+    here, there = visited(s3, tmp_path / "big", [2000] * 5000)
+
+    def is_long(request):
+        start, last = map(int, request.headers["Range"][6:].split("-"))
+        return last - start > 500_000
+
+    s3.proxy.fail("flip", is_long)
+    assert there[3100] == here[3100]  # In the middle of a run, where the bit is flipped.
+    assert [request.fault for request in s3.proxy.data_requests()].count(None) == 2
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_reports_what_reading_cost(s3, local, remote, monkeypatch, workers):
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")  # A busy machine must not cause a retry.
