@@ -24,6 +24,8 @@ class Window:
     tokens: int
     arrange: Callable[[Ints], Arrangement]
     """Gives the rows of samples of these lengths."""
+    needed: Ints | slice
+    """The rows that will be taken. The others may be left empty."""
 
 
 class Rows(Protocol):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardfmt.format import types
+from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
 from shardfmt.read.assembly import Window, spans
 from shardfmt.read.reader import Reader
@@ -49,12 +49,16 @@ class LargeAssembler:
         self._kind = sample_type(reader, columns)
 
     def rows(self, window: Window) -> LargeRows:
-        samples: list[Sample] = []
-        for run in window.runs:
-            indices = window.indices[len(samples) :][: len(run)].tolist()
-            samples += to_samples(run, indices, self._kind)
         picks = window.arrange(np.zeros_like(window.indices)).order
-        return LargeRows(np.fromiter(samples, object, len(samples))[picks])
+        is_needed, samples, end = np.zeros(len(picks), bool), np.empty(len(picks), object), 0
+        is_needed[picks[window.needed]] = True
+        for run in window.runs:
+            start, end = end, end + len(run)
+            here = is_needed[start:end]
+            if len(places := start + here.nonzero()[0]):
+                ours = run if here.all() else run.filter(arrays.from_numpy(here))
+                samples[places] = to_samples(ours, window.indices[places].tolist(), self._kind)
+        return LargeRows(samples[picks])
 
     def batches(
         self, rows: LargeRows, sizes: list[int], filler: Flags, narrow: bool

@@ -69,7 +69,7 @@ class Scattered:
         samples, part = _part(plan.whole, plan.rows[plan.positions.searchsorted(positions)])
         indices = plan.indices[samples]
         tables = [table for _, table in self._blocks[slot.source].pick(indices.tolist())]
-        window = Window(tables, indices, int(part.pieces.length.sum()), lambda _: part)
+        window = Window(tables, indices, int(part.pieces.length.sum()), lambda _: part, slice(None))
         return self._feed.sources[slot.source].assembler.rows(window)
 
     def _plan(self, epoch: int, number: int, slot: Slot) -> _Plan:

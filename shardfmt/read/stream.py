@@ -136,14 +136,15 @@ class _Windows:
         source, runs = self._feed.sources[slot.source], slot.runs
         reader, indices = source.reader, source.reader.runs.indices(runs)
         tokens = int(slot.plan.metadata.tokens[runs].sum())
+        chosen, positions = self._epoch.rows_in(number)
+        steps = self._share.steps_of(positions)
+        needed = chosen[steps >= 0]
         rows = source.assembler.rows(
-            Window(self._runs(reader, runs), indices, tokens, slot.arrange)
+            Window(self._runs(reader, runs), indices, tokens, slot.arrange, needed)
         )
         if len(rows) != slot.rows:
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
-        chosen, positions = self._epoch.rows_in(number)
-        steps = self._share.steps_of(positions)
-        rows = rows.take(chosen[steps >= 0])
+        rows = rows.take(needed)
         if len(rows) * 3 <= slot.rows:  # The rest is for other workers, ranks and epochs.
             rows = rows.compact()
         return _Held(slot.source, rows, positions[steps >= 0], int(steps.max()))
