@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, Sampler, get_worker_info
 
@@ -18,13 +18,22 @@ from shardfmt.plan.layouts import Pack
 from shardfmt.storage.activity import Activity
 from shardfmt.stream.collate import TokenBatch, collate, for_sending, to_tensors
 from shardfmt.stream.dataset import StreamingDataset
+from shardfmt.stream.trays import Trays
 
 # A message from a worker costs as much as building several batches of tokens.
 _BUNDLE_TOKENS, _LARGEST_BUNDLE = 2**17, 16
 
-Step = tuple[int, int, Share | None]
-"""A step's number, how many of the worker's steps to build from there, and with each worker's
-first order of a pass, the rank's share."""
+
+class Step(NamedTuple):
+    """An order for a worker."""
+
+    number: int
+    bundle: int
+    """How many of the worker's steps to build from there."""
+    tray: int
+    share: Share | None
+    """The rank's, with each worker's first order of a pass."""
+
 
 Built = tuple[Any, dict[str, int] | None]
 """A batch, and what reading has cost since the one before."""
@@ -33,8 +42,9 @@ Built = tuple[Any, dict[str, int] | None]
 class Steps(Sampler[Step]):
     """The steps of the pass that `start` began."""
 
-    def __init__(self, workers: int, persist: bool) -> None:
-        self._workers, self._persist = max(1, workers), persist
+    def __init__(self, workers: int, persist: bool, trays: Trays) -> None:
+        self._workers, self._persist, self._trays = max(1, workers), persist, trays
+        self._lent, self._free = deque[int](), list[int]()
         self._number = 0
         self._share: Share
         self._bundle: int
@@ -45,15 +55,27 @@ class Steps(Sampler[Step]):
         """The batches, in order, of `bundles` that each hold up to `bundle` of one worker's."""
         self._share, self._bundle = share, bundle
         self._number += 1
+        self._lent, self._free = deque(), []  # torch first waits out an earlier pass's orders.
         return self._guarded(self._number, share.deal.steps, bundles())
 
     def __iter__(self) -> Iterator[Step]:
         share, bundle, workers = self._share, self._bundle, self._workers
         return (
-            (step, bundle, share if step < workers else None)
+            Step(step, bundle, self._lend_tray(), share if step < workers else None)
             for first in range(0, share.deal.steps, workers * bundle)
             for step in range(first, min(first + workers, share.deal.steps))
         )
+
+    def _lend_tray(self) -> int:
+        self._lent.append(self._free.pop() if self._free else len(self._lent))
+        return self._lent[-1]
+
+    def _received(self, bundle: list[Built]) -> list[Built]:
+        """Bundles come in the order of their orders."""
+        tray = self._lent.popleft()
+        whole = [(self._trays.take(tray, batch), counts) for batch, counts in bundle]
+        self._free.append(tray)
+        return whole
 
     def _guarded(
         self, number: int, steps: int, bundles: Iterator[Any]
@@ -67,7 +89,7 @@ class Steps(Sampler[Step]):
                 )
             ours = waiting[step % self._workers]
             try:
-                ours.extend(() if ours else next(bundles))
+                ours.extend(() if ours else self._received(next(bundles)))
             except StopIteration:
                 return
             except Exception:
@@ -83,12 +105,15 @@ class Batcher(Dataset[Any]):
         self, dataset: StreamingDataset, collate_fn: Callable[[list[Any]], Any] | None
     ) -> None:
         self.dataset, self._collate_fn = dataset, collate_fn
+        self._is_stored = not (collate_fn or dataset._transform.function)
+        """Whether the batches hold the stored values, which no user's function has changed."""
+        self.trays = Trays()
         self._stream: Iterator[tuple[int, Any]] = iter(())
 
     def batches(self, share: Share) -> Generator[Built, None, None]:
         dataset, collate_fn, activity = self.dataset, self._collate_fn, Activity()
         transform = dataset._transform
-        as_stored = transform.function is None
+        as_stored = self._is_stored
         ragged = dataset._feed.ragged_columns() if as_stored else frozenset()
         in_worker = get_worker_info() is not None
         finish = TokenBatch if in_worker else to_tensors
@@ -106,19 +131,20 @@ class Batcher(Dataset[Any]):
     def bundle(self) -> int:
         """How many batches a worker sends at once. Users' functions may make them of any size."""
         dataset, layout = self.dataset, self.dataset._feed.blend.layout
-        if not isinstance(layout, Pack) or self._collate_fn or dataset._transform.function:
+        if not (isinstance(layout, Pack) and self._is_stored):
             return 1
         fitting = _BUNDLE_TOKENS // (layout.seq_len * dataset._cluster.batch_size)
         return max(1, min(_LARGEST_BUNDLE, fitting))
 
     def __getitem__(self, order: Step) -> list[Built]:
         """torch hands orders to its workers in turn, so each goes on with a stream of its own."""
-        step, bundle, share = order
+        (step, bundle, tray, share), worker = order, get_worker_info()
         if share is not None:
-            worker = get_worker_info()
             stride = worker.num_workers if worker else 1
             self._stream = zip(count(step, stride), self.batches(share.of_worker(step, stride)))
         built = dict(islice(self._stream, bundle))
         if (first := next(iter(built), None)) != step:
             raise RuntimeError(f"A worker was asked for step {step}, but its next one is {first}.")
+        if worker and self._is_stored and len(built) == 1 and isinstance(built[step][0], dict):
+            return [(self.trays.put(tray, built[step][0]), built[step][1])]
         return list(built.values())
