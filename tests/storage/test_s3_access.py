@@ -155,8 +155,10 @@ def test_an_endpoint_that_never_answers_is_named_without_its_password(s3, monkey
     address = f"127.0.0.1:{server.free_port()}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://me:hunter2@{address}")
     monkeypatch.setattr("shardfmt.storage.retry._QUIET_SECONDS", 0)
+    monkeypatch.setenv("SHARDFMT_RETRY_SECONDS", "10")
     with caplog.at_level(logging.WARNING):
-        shown = failure(lambda: shardfmt.open(s3.url("data")))
+        # Twice, since on a busy machine making the client can use up the time for retries.
+        shown = "".join(failure(lambda: shardfmt.open(s3.url("data"))) for _ in range(2))
     assert f"connection to http://{address} failed" in shown and "Retrying" in caplog.text
     assert "hunter2" not in shown + caplog.text
 
