@@ -1,7 +1,8 @@
 """Speed and memory of conversion, beside MDSWriter and Hugging Face datasets.
 
 JSONL to shards: megabytes of input per CPU second, in one process, with zstd at level 3 on both
-sides. shardfmt also works out ids, checksums and indexes; MDSWriter is asked for no hashes.
+sides, for which shardfmt uses smaller tables. It also works out ids, checksums and indexes;
+MDSWriter is asked for no hashes.
 
 Two cores: the wall time of one worker over that of two, with their start, on one large file.
 

@@ -28,7 +28,9 @@ TOKENS = "tokens:"
 _END_OF_STREAM = struct.pack("<Ii", 0xFFFFFFFF, 0)
 _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50
-_LEVEL = 3
+# Like zstd's level 3, but with tables that stay in the CPU's cache. On blocks of text, that is a
+# quarter faster, for 1% more bytes.
+_USUAL = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_log=14, min_match=5)
 # At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
 # decodes faster, and still takes a small part of the time that tokenising does.
 _TOKEN_LEVEL = 7
@@ -54,7 +56,8 @@ class ShardEncoder:
         self.kind = kind
         self.raw_size = 0
         self._write = write
-        self._compressors = {n: zstandard.ZstdCompressor(level=n) for n in (_LEVEL, _TOKEN_LEVEL)}
+        self._usual = zstandard.ZstdCompressor(compression_params=_USUAL)
+        self._for_tokens = zstandard.ZstdCompressor(level=_TOKEN_LEVEL)
         self._schema = pa.schema(kind)
         self._size = self._blocks_to_skip = 0
         self._name, self._content = xxhash.xxh3_128(), xxhash.xxh3_128()
@@ -72,8 +75,8 @@ class ShardEncoder:
             self._end_run()
         raw = pa.RecordBatch.from_struct_array(samples).serialize()
         token_bytes = self._add_lengths(samples)
-        level = _TOKEN_LEVEL if token_bytes * 2 > len(raw) else _LEVEL
-        offset, frame = self._size, self._add_frame(raw, level)
+        compressor = self._for_tokens if token_bytes * 2 > len(raw) else self._usual
+        offset, frame = self._size, self._add_frame(raw, compressor)
         self._blocks.append(
             {
                 "offset": offset,
@@ -116,18 +119,18 @@ class ShardEncoder:
                 token_bytes += len(items) * items.type.byte_width
         return token_bytes
 
-    def _compress(self, raw: bytes, level: int) -> bytes:
+    def _compress(self, raw: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
         """A block that hardly shrinks is taken as a sign that the next ones will not either."""
         if self._blocks_to_skip:
             self._blocks_to_skip -= 1
             return _stored_frame(raw)
-        frame = self._compressors[level].compress(raw)
+        frame = compressor.compress(raw)
         if len(frame) > _WORTHWHILE * len(raw) > _STORED_BLOCK:
             self._blocks_to_skip = _BLOCKS_BETWEEN_TRIES
         return frame
 
-    def _add_frame(self, raw: bytes, level: int | None = None) -> bytes:
-        frame = self._compress(raw, level) if level else self._compressors[_LEVEL].compress(raw)
+    def _add_frame(self, raw: bytes, compressor: zstandard.ZstdCompressor | None = None) -> bytes:
+        frame = self._compress(raw, compressor) if compressor else self._usual.compress(raw)
         self._content.update(raw)
         self._run["raw_size"] += len(raw)
         self.raw_size += len(raw)
