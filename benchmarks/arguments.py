@@ -1,10 +1,12 @@
 """The command line that all benchmarks share."""
 
 import argparse
+import compileall
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import shardfmt.converters
 from benchmarks import peers_venv
 from benchmarks.harness import BenchmarkError
 from shardfmt import ShardfmtError
@@ -32,6 +34,9 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     for path in [*options.files, options.peers_python]:
         if path and not path.is_file():
             parser.error(f"{path} is not a file")
+    # As pip does for the peers. Python may be set not to, and each worker would then compile it.
+    for package in (shardfmt, shardfmt.converters):
+        compileall.compile_dir(package.__path__[0], quiet=2)
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
     # Not resolved: a venv's Python is a link to one that lacks its packages.
