@@ -18,11 +18,12 @@ from shardfmt.converters.running.recipe import Recipe
 from shardfmt.converters.running.rounds import run_rounds
 from shardfmt.converters.running.schedule import Committed, Means, Schedule
 from shardfmt.converters.running.splits import refuse_old_splits
+from shardfmt.converters.running.steps import Steps
 from shardfmt.converters.running.units import TRAIN, VALIDATION, Task, cut_units
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.manifest import manifest_file
-from shardfmt.format.types import ID, LOSS_MASK
+from shardfmt.format.types import ID
 from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 from shardfmt.write.board import Board
@@ -80,6 +81,10 @@ class Job:
         name = self._recipe.job(tokens, __version__, vars(intent), self._repeat, old)
         return Board(self._root, name, [each.store for each in self._destinations.values()])
 
+    def _steps(self) -> Steps:
+        """Loads the tokeniser, which a call that finds its work done is spared."""
+        return replace(self._order.steps, tokenizing=self._recipe.tokenizing)
+
     def _work(self, means: Means) -> None:
         order, board = self._order, self._board(self._recipe.tokens)
         if order.intent.overwrite and not order.intent.adds:
@@ -88,7 +93,7 @@ class Job:
         claims = f"{pending.CLAIMS}/{board.name}"
         targets = {split: Target(each.store, claims) for split, each in self._destinations.items()}
         outputs = {split: each.open(targets[split]) for split, each in self._destinations.items()}
-        steps = replace(order.steps, tokenizing=self._recipe.tokenizing)
+        steps = self._steps()
         task = Task(
             board.folder, targets, order.shard_size, steps, order.validation, order.deduplicate
         )
@@ -146,9 +151,8 @@ class Job:
             self._check_names(columns)
 
     def _check_names(self, columns: set[str]) -> None:
-        steps, tokenizing = self._order.steps, self._recipe.tokenizing
-        held = options.quoted(sorted(columns - {ID}))
-        known = columns | ({tokenizing.facts.column, LOSS_MASK} if tokenizing else set())
+        steps = self._steps()
+        held, known = options.quoted(sorted(columns - {ID})), columns | steps.made
         added = [field.name for field in steps.schema if field.name not in known]
         if missing := [name for name in steps.columns or () if name not in {*known, *added}]:
             raise InputError(

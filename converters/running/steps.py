@@ -54,6 +54,11 @@ class Steps:
             skip_bad_rows,
         )
 
+    @property
+    def made(self) -> set[str]:
+        """The columns that tokenising makes."""
+        return {self.tokenizing.facts.column, LOSS_MASK} if self.tokenizing else set()
+
     def warn_of_state(self) -> None:
         for option, function in (("filter", self.filter), ("map", self.map)):
             if names := state_of(function):
@@ -103,7 +108,6 @@ class Passage:
 
     def _in_order(self) -> Iterator[_Step]:
         steps, tokenizing = self._steps, self._steps.tokenizing
-        made = (tokenizing.facts.column, LOSS_MASK) if tokenizing else ()
         yield _on_samples(with_ids, steps.id_fields)
         if (steps.filter or steps.map) and len(self._chunk.records):
             yield self._call_functions
@@ -114,15 +118,18 @@ class Passage:
         if steps.columns is not None:
             read = tokenizing.content.read if tokenizing else []
             yield _on_samples(_selected, [*steps.columns, *read])
-        if before := tuple(field for field in steps.schema if field.name not in made):
-            yield _on_samples(with_types, before)
+        if typed := tuple(field for field in steps.schema if field.name not in steps.made):
+            yield _on_samples(with_types, typed)
         if tokenizing:
-            yield lambda b: replace(b, samples=tokenizing.apply(b.samples, b.originals))
-        if tokenizing and steps.columns is not None:
-            unwanted = {*read} - {*tokenizing.content.consumed, *steps.columns}
-            yield _on_samples(_without, unwanted)
-        if any(field.name in made for field in steps.schema):
-            yield _on_samples(with_types, tuple(f for f in steps.schema if f.name in made))
+            yield from self._token_steps(tokenizing)
+
+    def _token_steps(self, tokenizing: Tokenizing) -> Iterator[_Step]:
+        steps, content = self._steps, tokenizing.content
+        yield lambda b: replace(b, samples=tokenizing.apply(b.samples, b.originals))
+        if steps.columns is not None:
+            yield _on_samples(_without, {*content.read} - {*content.consumed, *steps.columns})
+        if typed := tuple(field for field in steps.schema if field.name in steps.made):
+            yield _on_samples(with_types, typed)
 
     def _guarded(self, step: _Step, batch: _Batch) -> Iterator[_Batch]:
         """A step stops at its first bad row. Halving the rest bounds how often a row is tried."""
