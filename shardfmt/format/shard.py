@@ -73,7 +73,8 @@ class ShardEncoder:
     def add_block(self, samples: pa.StructArray) -> None:
         if self._run["raw_size"] >= RUN_SIZE and self._run["samples"]:
             self._end_run()
-        raw = pa.RecordBatch.from_struct_array(samples).serialize()
+        # Not `from_struct_array`: older pyarrow gives a first slice all of its parent's rows.
+        raw = pa.RecordBatch.from_arrays(samples.flatten(), schema=self._schema).serialize()
         token_bytes = self._add_lengths(samples)
         compressor = self._for_tokens if token_bytes * 2 > len(raw) else self._usual
         offset, frame = self._size, self._add_frame(raw, compressor)
