@@ -103,3 +103,7 @@ class FileSource:
     @property
     def identity(self) -> str | None:
         return self.file.identity
+
+
+Inputs = dict[str, list[Source]]
+"""By split."""

@@ -90,7 +90,7 @@ def explained(error: BaseException) -> str:
 
 def pickled(value: Any) -> bytes:
     try:
-        scripts = [name for name in list(sys.modules) if name.startswith(_SCRIPT)]
+        scripts = {n: m.__file__ for n, m in sys.modules.copy().items() if n.startswith(_SCRIPT)}
         return pickle.dumps((scripts, cloudpickle.dumps(value)))
     except Exception as error:  # Any object's own code may run.
         raise UsageError(
@@ -102,8 +102,9 @@ def pickled(value: Any) -> bytes:
 def unpickled(data: bytes) -> Any:
     """In a worker, of what its own driver sent."""
     scripts, value = pickle.loads(data)
-    for name in scripts:  # Their code comes by value, but Hugging Face looks up their modules.
-        sys.modules.setdefault(name, ModuleType(name))
+    # Their code comes by value, but Hugging Face looks up their modules and files.
+    for name, file in scripts.items():
+        sys.modules.setdefault(name, ModuleType(name)).__file__ = file
     try:
         return pickle.loads(value)
     except ImportError as error:

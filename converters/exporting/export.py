@@ -108,21 +108,34 @@ def _write_jsonl(
 
 
 def _write_parquet(path: Path, kind: pa.StructType, blocks: Iterator[pa.StructArray]) -> None:
-    for field in kind:
+    _check_parquet_keeps(pa.Table.from_batches([], pa.schema(kind)))
+    with pq.ParquetWriter(path, pa.schema(kind), compression="zstd", write_page_checksum=True) as w:
+        for group in _row_groups(blocks):
+            try:
+                w.write_table(group)
+            except pa.ArrowNotImplementedError:  # Some types fail only on nulls.
+                _check_parquet_keeps(group)
+                raise
+
+
+def _row_groups(blocks: Iterator[pa.StructArray]) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    size = 0
+    for block in blocks:
+        group.append(pa.RecordBatch.from_struct_array(block))
+        if (size := size + block.nbytes) >= _ROW_GROUP_SIZE:
+            yield pa.Table.from_batches(group)
+            group, size = [], 0
+    if group:
+        yield pa.Table.from_batches(group)
+
+
+def _check_parquet_keeps(table: pa.Table) -> None:
+    for number, field in enumerate(table.schema):
         try:
-            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+            pq.write_table(table.select([number]), pa.BufferOutputStream())
         except pa.ArrowException:
             raise UsageError(
                 f"{field.name!r} holds {types.describe(field.type)}, which Parquet cannot keep. "
                 "Export another format, or choose other columns with --column."
             ) from None
-    group: list[pa.RecordBatch] = []
-    size = 0
-    with pq.ParquetWriter(path, pa.schema(kind), compression="zstd", write_page_checksum=True) as w:
-        for block in blocks:
-            group.append(pa.RecordBatch.from_struct_array(block))
-            if (size := size + block.nbytes) >= _ROW_GROUP_SIZE:
-                w.write_table(pa.Table.from_batches(group))
-                group, size = [], 0
-        if group:
-            w.write_table(pa.Table.from_batches(group))

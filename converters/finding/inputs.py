@@ -16,15 +16,13 @@ from shardfmt.converters.builder import Builder
 from shardfmt.converters.finding.discover import find_sources
 from shardfmt.converters.generated import builder_splits
 from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import Source
+from shardfmt.converters.source import Inputs, Source
 from shardfmt.errors import InputError, StorageError, UsageError
 from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 
 WHOLE = ""
 """In place of a split's name, where there are no splits."""
-
-Inputs = dict[str, list[Source]]
 
 _SPLIT = re.compile(r"(?!(pending|versions)\Z)\w[\w.-]{0,199}")
 

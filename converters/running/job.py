@@ -10,7 +10,7 @@ from dataclasses import replace
 import xxhash
 
 from shardfmt import __version__, options
-from shardfmt.converters.finding.inputs import WHOLE, Inputs
+from shardfmt.converters.finding.inputs import WHOLE
 from shardfmt.converters.running.commit import Commit
 from shardfmt.converters.running.destination import Destination, is_one_of_many, warn_of_bad_rows
 from shardfmt.converters.running.order import Order
@@ -20,6 +20,7 @@ from shardfmt.converters.running.schedule import Committed, Means, Schedule
 from shardfmt.converters.running.splits import refuse_old_splits
 from shardfmt.converters.running.steps import Steps
 from shardfmt.converters.running.units import TRAIN, VALIDATION, Task, cut_units
+from shardfmt.converters.source import Inputs
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.manifest import manifest_file

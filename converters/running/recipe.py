@@ -17,9 +17,8 @@ import msgspec
 import xxhash
 
 from shardfmt.converters.code_digest import code_digest
-from shardfmt.converters.finding.inputs import Inputs
 from shardfmt.converters.generated import Generated
-from shardfmt.converters.source import File
+from shardfmt.converters.source import File, Inputs
 from shardfmt.converters.tokens.tokenize import Tokenizing, TokenOptions
 from shardfmt.errors import StorageError
 from shardfmt.format.checksums import digest

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardfmt.converters.finding.inputs import Inputs
 from shardfmt.converters.generated import Generated
 from shardfmt.converters.running.recipe import Stretch, hash_stretches
 from shardfmt.converters.running.steps import Passage, Steps
-from shardfmt.converters.source import BadRow, Piece, Source
+from shardfmt.converters.source import BadRow, Inputs, Piece, Source
 from shardfmt.errors import RecordError
 from shardfmt.format import arrays, shard
 from shardfmt.format.combine import logical_schema

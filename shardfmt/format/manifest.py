@@ -167,7 +167,7 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
             raise ValueError("a shard claims more than its size allows")
         if sum(part.samples for part in manifest.lengths) != manifest.samples:
             raise ValueError("its shards and its lengths cover different samples")
-    except (LookupError, TypeError, ValueError, OSError) as error:
+    except (LookupError, TypeError, ValueError, OSError, msgspec.ValidationError) as error:
         raise damaged(f"it does not follow the format ({error!r})") from None
     return manifest
 

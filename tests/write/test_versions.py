@@ -1,11 +1,11 @@
 """Parts, versions, appending and merging."""
 
-import functools
 import itertools
 import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -197,13 +197,13 @@ def die_at(step, path, part, options):
     """Write a part, and get killed before the file operation with this number."""
     steps = itertools.count()
 
-    def counted(original, *arguments, **more):
-        if next(steps) == step:
+    def count(event, _):
+        if event in ("fsync", "os.rename", "os.link", "os.remove") and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)
-        return original(*arguments, **more)
 
-    for name in ("fsync", "replace", "link", "unlink"):
-        setattr(os, name, functools.partial(counted, getattr(os, name)))
+    sys.addaudithook(count)
+    fsync = os.fsync  # It has no audit event.
+    os.fsync = lambda file: count("fsync", file) or fsync(file)
     with Writer(path, part=part, shard_size=100, **options) as writer:
         writer.write_batch({"n": list(range(10, 30))})
 

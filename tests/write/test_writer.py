@@ -174,7 +174,7 @@ def test_the_fingerprint_and_the_order_do_not_depend_on_compression(tmp_path, mo
     records = [{"text": f"sample {n} " * 40} for n in range(200)]
     first = write(tmp_path / "a", records, shard_size=4000)
     compressor = zstandard.ZstdCompressor
-    monkeypatch.setattr(zstandard, "ZstdCompressor", lambda level, **_: compressor(level=-20))
+    monkeypatch.setattr(zstandard, "ZstdCompressor", lambda **_: compressor(level=-20))
     second = write(tmp_path / "b", records, shard_size=4000)
     assert contents(tmp_path / "a").keys() != contents(tmp_path / "b").keys()
     assert first.fingerprint == second.fingerprint
