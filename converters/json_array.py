@@ -143,7 +143,7 @@ def _read(lines: Lines) -> Iterator[Chunk]:
             passed += len(texts)
             yield chunk
     if chunk and passed == 1:
-        warn_if_wrapped(lines.file.shown, chunk.records)
+        warn_if_wrapped(lines.file.shown, chunk)
 
 
 def _chunk(lines: Lines, texts: list[bytes], starts: list[int], passed: int) -> Chunk:

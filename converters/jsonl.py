@@ -25,7 +25,7 @@ def _read(lines: Lines) -> Iterator[Chunk]:
         place = lines.places(numbers, lines.passed)
         chunk = objects_chunk(texts, place, lines.done, lines.skip_bad_rows)
         if not lines.begin and not lines.passed and lines.is_at_end:
-            warn_if_wrapped(lines.file.shown, chunk.records)
+            warn_if_wrapped(lines.file.shown, chunk)
         yield chunk
 
 

@@ -3,17 +3,17 @@
 import codecs
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from shardfmt.converters.parsing.rows import Parser, not_utf8, shown
 from shardfmt.converters.source import Chunk
 from shardfmt.errors import RecordError
 from shardfmt.format.from_python import MAX_DEPTH, from_records
+from shardfmt.format.to_python import to_python
 
 TOO_DEEP = f"the record nests more than {MAX_DEPTH} levels deep. Flatten it."
 
@@ -75,14 +75,24 @@ def _advice(text: bytes) -> str:
     return "Fix or remove it."
 
 
-def warn_if_wrapped(name: str, records: pa.StructArray) -> None:
-    """`records` are all that a file holds. A lone {"data": [...]} is seldom meant as a sample."""
-    for field in records.type if len(records) == 1 else ():
-        holds_objects = pa.types.is_list(field.type) and pa.types.is_struct(field.type.value_type)
-        if holds_objects and len(records.field(field.name).values) >= _MANY:
-            warnings.warn(
-                f"{name} holds one object, so it gives one sample. If the items of "
-                f"{field.name!r} are the records, take that array out, as with jq.",
-                stacklevel=2,
-            )
-            return
+def warn_if_wrapped(name: str, chunk: Chunk) -> None:
+    """`chunk` is all that a file holds. A lone {"data": [...]} is seldom meant as a sample."""
+    if len(chunk.records) != 1:
+        return
+    if advice := _unwrapping((chunk.originals or to_python(chunk.records))[0]):
+        warnings.warn(f"{name} holds one object, so it gives one sample. {advice}", stacklevel=2)
+
+
+def _unwrapping(record: dict[str, Any]) -> str | None:
+    for key, value in record.items():
+        if isinstance(value, list) and _are_many_objects(value):
+            return f"If the items of {key!r} are the records, take that array out, as with jq."
+    if _are_many_objects(record.values()):
+        return "If its values are the records, take them out, as with jq -c '.[]'."
+    if record and all(isinstance(each, dict) and len(each) >= _MANY for each in record.values()):
+        return 'If it holds columns from pandas, write it with orient="records".'
+    return None
+
+
+def _are_many_objects(values: Collection[Any]) -> bool:
+    return sum(isinstance(value, dict) for value in values) >= _MANY

@@ -73,9 +73,16 @@ def test_bad_items_are_set_aside(tmp_path):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_an_object_around_the_records_gets_a_warning(tmp_path, indent):
-    document = {"version": 1, "tags": ["a"], "data": [{"n": n} for n in range(100)]}
-    with pytest.warns(UserWarning, match="gives one sample. If the items of 'data'"):
+@pytest.mark.parametrize(
+    ("document", "advice"),
+    [
+        ({"v": 1, "tags": ["a"], "data": [{"n": n} for n in range(100)]}, "the items of 'data'"),
+        ({f"id{n}": {"n": n} for n in range(100)}, "its values are the records"),
+        ({key: {str(n): n for n in range(100)} for key in "ab"}, "it holds columns from pandas"),
+    ],
+)
+def test_an_object_around_the_records_gets_a_warning(tmp_path, indent, document, advice):
+    with pytest.warns(UserWarning, match=f"gives one sample. If {advice}"):
         assert read(saved(tmp_path / "a.json", json.dumps(document, indent=indent))) == [document]
 
 
