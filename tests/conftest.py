@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 import time
 
@@ -6,6 +7,10 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# Otherwise Python 3.14 and macOS import torch anew in each of hundreds of workers. The tests of
+# other start methods name them.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")
