@@ -8,8 +8,6 @@ import torch
 
 from shardfmt.format.arrays import Array
 
-_SMALL = 2**17
-
 
 class TokenBatch:
     """A batch of a layout, still in narrow types.
@@ -23,24 +21,6 @@ class TokenBatch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return to_tensors, (self._values,)
-
-
-class _Small:
-    """A tensor that travels as bytes. Shared memory would cost a handshake for each."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._values = tensor.numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (self._values,)
-
-
-def for_sending(batch: dict[str, Any]) -> dict[str, Any]:
-    """A collated batch of stored values, which arrives from a worker as it is now."""
-    return {
-        key: _Small(held) if isinstance(held, torch.Tensor) and held.nbytes <= _SMALL else held
-        for key, held in batch.items()
-    }
 
 
 def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class StreamingDataLoader(DataLoader[Any]):
         if not self.num_workers and not self.pin_memory:
             return batcher.batches(share)
         if self._workers is None or not self.persistent_workers:
-            steps = Steps(self.num_workers, self.persistent_workers, batcher.trays)
+            steps = Steps(self.num_workers, self.persistent_workers)
             settings = {name: getattr(self, name) for name in ("num_workers", *_PASSED_ON)}
             loader = DataLoader(batcher, None, sampler=steps, collate_fn=_unchanged, **settings)
             self._workers = loader, steps

@@ -16,7 +16,7 @@ from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Pack
 from shardfmt.storage.activity import Activity
-from shardfmt.stream.collate import TokenBatch, collate, for_sending, to_tensors
+from shardfmt.stream.collate import TokenBatch, collate, to_tensors
 from shardfmt.stream.dataset import StreamingDataset
 from shardfmt.stream.trays import Trays
 
@@ -42,8 +42,8 @@ Built = tuple[Any, dict[str, int] | None]
 class Steps(Sampler[Step]):
     """The steps of the pass that `start` began."""
 
-    def __init__(self, workers: int, persist: bool, trays: Trays) -> None:
-        self._workers, self._persist, self._trays = max(1, workers), persist, trays
+    def __init__(self, workers: int, persist: bool) -> None:
+        self._workers, self._persist = max(1, workers), persist
         self._lent, self._free = deque[int](), list[int]()
         self._number = 0
         self._share: Share
@@ -72,10 +72,8 @@ class Steps(Sampler[Step]):
 
     def _received(self, bundle: list[Built]) -> list[Built]:
         """Bundles come in the order of their orders."""
-        tray = self._lent.popleft()
-        whole = [(self._trays.take(tray, batch), counts) for batch, counts in bundle]
-        self._free.append(tray)
-        return whole
+        self._free.append(self._lent.popleft())
+        return bundle
 
     def _guarded(
         self, number: int, steps: int, bundles: Iterator[Any]
@@ -107,7 +105,7 @@ class Batcher(Dataset[Any]):
         self.dataset, self._collate_fn = dataset, collate_fn
         self._is_stored = not (collate_fn or dataset._transform.function)
         """Whether the batches hold the stored values, which no user's function has changed."""
-        self.trays = Trays()
+        self._trays = Trays()
         self._stream: Iterator[tuple[int, Any]] = iter(())
 
     def batches(self, share: Share) -> Generator[Built, None, None]:
@@ -125,7 +123,6 @@ class Batcher(Dataset[Any]):
                     built = finish(batch)
                 else:
                     built = collate(transform.rows(batch, place), ragged)
-                    built = for_sending(built) if in_worker and as_stored else built
                 yield built, activity.take_counts()
 
     def bundle(self) -> int:
@@ -136,7 +133,7 @@ class Batcher(Dataset[Any]):
         fitting = _BUNDLE_TOKENS // (layout.seq_len * dataset._cluster.batch_size)
         return max(1, min(_LARGEST_BUNDLE, fitting))
 
-    def __getitem__(self, order: Step) -> list[Built]:
+    def __getitem__(self, order: Step) -> Any:
         """torch hands orders to its workers in turn, so each goes on with a stream of its own."""
         (step, bundle, tray, share), worker = order, get_worker_info()
         if share is not None:
@@ -145,6 +142,5 @@ class Batcher(Dataset[Any]):
         built = dict(islice(self._stream, bundle))
         if (first := next(iter(built), None)) != step:
             raise RuntimeError(f"A worker was asked for step {step}, but its next one is {first}.")
-        if worker and self._is_stored and len(built) == 1 and isinstance(built[step][0], dict):
-            return [(self.trays.put(tray, built[step][0]), built[step][1])]
-        return list(built.values())
+        batches = list(built.values())
+        return self._trays.put(tray, batches) if worker and self._is_stored else batches

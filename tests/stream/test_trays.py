@@ -1,10 +1,14 @@
 import errno
 import os
+import pickle
 from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
+from shardfmt import Pack
+from shardfmt.stream.trays import Trays
 from tests.support import loader, plain, write
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has trays.")
@@ -33,7 +37,7 @@ def epoch(data, number=0):
 
 
 def bytes_on_trays(batches):
-    return os.fstat(batches._workers[1]._trays._file).st_blocks * 512
+    return os.fstat(batches._workers[0].dataset._trays._file).st_blocks * 512
 
 
 @pytest.mark.parametrize(("method", "ahead"), [("fork", 1), ("fork", 4), ("spawn", 2)])
@@ -60,3 +64,22 @@ def test_batches_take_the_pipe_if_there_is_no_shared_memory(data, monkeypatch, c
     monkeypatch.setattr(os, call, refuse)
     batches = with_workers(data, multiprocessing_context="fork")
     assert plain(list(batches)) == epoch(data)
+
+
+def test_bundles_of_packed_batches_take_the_trays(tmp_path):
+    records = ({"input_ids": np.arange(1 + n * 7 % 300)} for n in range(3000))
+    options = {"batch_size": 2, "layout": Pack(256), "shuffle": True}
+    data = write(tmp_path, records)
+    batches = loader(data, num_workers=2, **options)
+    assert plain(list(batches)) == plain(list(loader(data, **options)))
+    assert bytes_on_trays(batches) > 50_000
+
+
+def test_batches_are_whole_on_leaving_the_pipe_where_torch_pins_them():
+    trays, values = Trays(), torch.arange(100_000)
+    sent = pickle.dumps(trays.put(3, [{"values": values}]))
+    assert len(sent) < 200
+    [batch] = pickle.loads(sent)
+    assert torch.equal(batch["values"], values)
+    del trays
+    assert pickle.loads(sent) == []  # Not from whichever file has that descriptor by now.
