@@ -71,7 +71,9 @@ def _report(folder: Path, options: argparse.Namespace) -> None:
     if options.json:
         options.json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if options.chart:
-        options.chart.write_text(chart.svg([bar for r in results.values() for bar in r.bars]))
+        if not (bars := [bar for result in results.values() for bar in result.bars]):
+            raise harness.BenchmarkError("No chart: none of these sections compares with a peer.")
+        options.chart.write_text(chart.svg(bars, options.scale))
 
 
 def _options() -> argparse.Namespace:
@@ -81,7 +83,12 @@ def _options() -> argparse.Namespace:
     add("--only", nargs="*", choices=names, default=names, metavar="SECTION", help="run only these")
     add("--scale", type=float, default=1.0, metavar="X", help="use this share of the data")
     add("--prepare", action="store_true", help="make and verify the datasets, and time nothing")
-    add("--chart", type=Path, metavar="OUT.svg", help="also draw the ratios to the peers")
+    add(
+        "--chart",
+        type=arguments.output,
+        metavar="OUT.svg",
+        help="also draw the ratios to the peers",
+    )
     given = parser.parse_args()  # Before the peers are installed, which takes minutes.
     if len(given.files) != 2:
         parser.error("pass two files: one of short samples, and one of long samples")

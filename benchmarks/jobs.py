@@ -5,11 +5,13 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.packer import pack
-from benchmarks.task import Task
+from benchmarks.packer import Batch, pack
+from benchmarks.task import IGNORE, Task
 
 
 def epoch(library: ModuleType, job: str, task: Task) -> Iterable[Any]:
@@ -22,12 +24,21 @@ def epoch(library: ModuleType, job: str, task: Task) -> Iterable[Any]:
         return _in_workers(groups, task) if task.workers else groups
     if not task.workers:
         return pack(samples, task)
-    # Arrays cross to the main process faster than tensors, each of which takes shared memory.
-    arrays = ({key: rows.numpy() for key, rows in batch.items()} for batch in pack(samples, task))
-    return (
-        {key: torch.from_numpy(rows) for key, rows in batch.items()}
-        for batch in _in_workers(arrays, task)
-    )
+    return map(_widened, _in_workers((_narrowed(b, task) for b in pack(samples, task)), task))
+
+
+def _narrowed(batch: Batch, task: Task) -> tuple[NDArray[Any], ...]:
+    """Few bytes in arrays cross to the main process faster than tensors in shared memory do."""
+    ids, positions = batch["input_ids"].numpy(), batch["position_ids"].numpy()
+    is_ignored = np.packbits(batch["labels"].numpy() == IGNORE)
+    return ids.astype(task.dtype), positions.astype(np.uint16), is_ignored
+
+
+def _widened(sent: tuple[NDArray[Any], ...]) -> Batch:
+    ids, positions, labels = (sent[place].astype(np.int64) for place in (0, 1, 0))
+    labels.ravel()[np.unpackbits(sent[2]).view(bool)] = IGNORE
+    arrays = {"input_ids": ids, "position_ids": positions, "labels": labels}
+    return {key: torch.from_numpy(rows) for key, rows in arrays.items()}
 
 
 def reader_of(task: Task) -> tuple[int, int]:

@@ -1,10 +1,11 @@
 """The venv in which the peers run."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import note
+from benchmarks.harness import BenchmarkError, note
 
 _REQUIREMENTS = Path(__file__).with_name("peers.txt")
 
@@ -20,3 +21,10 @@ def ensure(folder: Path) -> Path:
         subprocess.run([python, *install], check=True, stdout=sys.stderr)
         installed.write_text(wanted)
     return python
+
+
+def check(python: Path) -> None:
+    program = "import importlib.metadata as m, sys; list(map(m.version, sys.argv[1:]))"
+    names = re.findall(r"^[\w-]+", _REQUIREMENTS.read_text(), re.MULTILINE)
+    if subprocess.run([python, "-c", program, *names], capture_output=True).returncode:
+        raise BenchmarkError(f"{python} lacks some peers. Install {_REQUIREMENTS} with its pip.")

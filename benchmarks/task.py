@@ -15,7 +15,7 @@ class Task:
 
     `pad_id` is in no sample, so that padding can be told from tokens in the delivered batches.
     `cache` is the folder for downloads, if `location` is a URL. `group` is the size of a batch of
-    plain samples, and `window_size` is shardfmt's option.
+    plain samples. `window_size` is shardfmt's option, and `buffer` is WebDataset's.
     """
 
     location: str
@@ -29,3 +29,4 @@ class Task:
     rank: int = 0
     ranks: int = 1
     window_size: str | None = None
+    buffer: int = 1000

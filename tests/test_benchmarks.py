@@ -1,7 +1,10 @@
 """The parts of the benchmark suite that need no peers."""
 
+import argparse
+import gzip
 import sys
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardfmt
-from benchmarks import packer, verify
+from benchmarks import arguments, jobs, packer, peers_venv, texts, verify
 from benchmarks.columns import TOKENS, token_arrays
 from benchmarks.contenders import OURS, ours
 from benchmarks.harness import BenchmarkError
@@ -45,6 +48,38 @@ def test_the_peers_packer_adds_up_to_the_corpus_unless_a_sample_is_changed(corpu
     assert verify.tally_batches(packer.pack(samples, task), task.pad_id)[0] == expected
     samples[9] = samples[9][::-1]
     assert verify.tally_batches(packer.pack(samples, task), task.pad_id)[0] != expected
+
+
+def test_the_peers_batches_cross_from_a_worker_unchanged(corpus):
+    table, task, _ = corpus
+    peer = SimpleNamespace(samples=lambda _: iter(token_arrays(table)))
+    batches = jobs.epoch(peer, "batches", replace(task, workers=1))
+    assert verify.tally_batches(batches, 0)[0] == verify.tally_samples(token_arrays(table))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "mine.jsonl has no text"),
+        (b'{"text": "a"}\n\n{"text":', "mine.jsonl, line 3 is no JSON"),
+        (b'{"body": "a"}', 'mine.jsonl, line 1 needs a field "text"'),
+        (b"[1]", 'mine.jsonl, line 1 needs a field "text"'),
+        (gzip.compress(b'{"text": "a"}', mtime=0), "uncompressed"),
+    ],
+)
+def test_a_bad_file_of_texts_is_refused_with_its_name_and_line(tmp_path, content, message):
+    (tmp_path / "mine.jsonl").write_bytes(content)
+    with pytest.raises(BenchmarkError, match=message):
+        texts.check(tmp_path / "mine.jsonl")
+
+
+def test_an_unwritable_output_and_a_python_without_the_peers_are_refused(tmp_path):
+    assert arguments.output(str(tmp_path / "chart.svg")) == tmp_path / "chart.svg"
+    for path in (tmp_path, tmp_path / "missing" / "chart.svg"):
+        with pytest.raises(argparse.ArgumentTypeError, match="cannot write"):
+            arguments.output(str(path))
+    with pytest.raises(BenchmarkError, match="lacks some peers"):
+        peers_venv.check(sys.executable)
 
 
 def test_a_concat_epoch_that_lacks_tokens_is_refused(corpus):

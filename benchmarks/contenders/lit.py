@@ -3,6 +3,9 @@
 A sample is a bare string or bytes, which reads faster than an array or a dict. The shuffle is the
 default one, in groups of 256 adjacent samples. `TokensLoader` cuts a stream of tokens anywhere and
 keeps no sample boundaries, so it does another job: see `lit_tokens`.
+
+By default it decodes samples in batches. That is turned off for bytes and in workers, where it is
+about three times as fast without.
 """
 
 import os
@@ -36,7 +39,10 @@ def store(found: Iterable[Any], out: str, **options: Any) -> None:
 
 def samples(task: Task) -> Iterator[Any]:
     os.environ.update(WORLD_SIZE=str(task.ranks), GLOBAL_RANK=str(task.rank))
-    dataset = StreamingDataset(task.location, cache_dir=task.cache, shuffle=True, seed=task.seed)
+    batch_decode = 0 if task.workers or task.column == BYTES else "auto"
+    dataset = StreamingDataset(
+        task.location, cache_dir=task.cache, shuffle=True, seed=task.seed, batch_decode=batch_decode
+    )
     if task.column == TOKENS:
         dtype = np.dtype(task.dtype)
         for sample in dataset:

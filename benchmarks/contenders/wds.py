@@ -2,7 +2,7 @@
 
 A sample is one file, with the short USTAR header, and is decoded without the library's decoder.
 Shards hold 10,000 samples or 64 MB. They are shuffled, and so are the samples, in the buffer of
-1,000 that its README advises.
+1,000 that its README advises, unless the task has another.
 """
 
 import os
@@ -21,7 +21,6 @@ from benchmarks.task import Task
 from benchmarks.verify import number_of, stretches
 
 _SHARD_SAMPLES = 10_000
-_BUFFER = 1000
 _TAR_STAGES = slice(4, 7)  # Opening, expanding and grouping.
 
 
@@ -43,7 +42,10 @@ def samples(task: Task) -> Iterator[Any]:
 
 
 def at(task: Task, starts: list[int], count: int) -> list[list[int]]:
-    """Its own pipeline runs over the samples' numbers, checked against a real epoch's start."""
+    """Its own pipeline runs over the samples' numbers, checked against a real epoch's start.
+
+    That start fills the buffer, so the memory is that of a real epoch.
+    """
 
     def numbers(shards: Iterable[dict[str, str]]) -> Iterator[int]:
         for shard in shards:
@@ -51,7 +53,7 @@ def at(task: Task, starts: list[int], count: int) -> list[list[int]]:
             yield from range(first, first + _SHARD_SAMPLES)
 
     dataset = _dataset(task)
-    real = [number_of(sample["bin"]) for sample in islice(dataset, 3 * _BUFFER)]
+    real = [number_of(sample["bin"]) for sample in islice(dataset, task.buffer + 2000)]
     dataset.pipeline[_TAR_STAGES] = [numbers]
     if real != list(islice(dataset, len(real))):
         raise ValueError("The numbers do not come in the order of the real samples.")
@@ -69,4 +71,4 @@ def _dataset(task: Task) -> webdataset.WebDataset:
         empty_check=False,
         seed=seed,
     )
-    return dataset.shuffle(_BUFFER, seed=seed)
+    return dataset.shuffle(task.buffer, seed=seed)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
-from benchmarks.harness import BenchmarkError
+from benchmarks import texts
 
 END = "<|im_end|>"
 
@@ -35,8 +35,6 @@ def repeated(files: list[Path], size: int, out: Path) -> Path:
             while (left := end - sink.tell()) > 0:
                 with file.open("rb") as source:
                     lines = source.read(left - 1) + source.readline()
-                if not lines.strip():
-                    raise BenchmarkError(f"{file} has no records.")
                 sink.write(lines if lines.endswith(b"\n") else lines + b"\n")
     return out
 
@@ -63,13 +61,12 @@ def chats(files: list[Path], count: int, tokenizer: str, folder: Path) -> Chats:
 
 
 def _text(file: Path, size: int) -> str:
-    texts = []
-    with file.open("rb") as lines:
-        for line in filter(bytes.strip, lines):
-            texts.append(json.loads(line)["text"])
-            if (size := size - len(texts[-1])) < 0:
-                break
-    return "\n\n".join(texts)
+    found = []
+    for _, text in texts.records(file):
+        found.append(text)
+        if (size := size - len(text)) < 0:
+            break
+    return "\n\n".join(found)
 
 
 def _chats(text: str, size: int) -> Iterator[list[dict[str, str]]]:

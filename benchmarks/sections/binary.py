@@ -1,4 +1,4 @@
-"""1 GB of 100 KB binary samples, in samples a CPU second of all processes, with 0 and 2 workers.
+"""1 GB of 100 KB binary samples, in samples a CPU second of all processes, with 0 to 8 workers.
 
 The bytes are random, so they compress no better than images do. A batch is a list of 32 `bytes`.
 Workers are forked for each epoch, and send their batches through torch's DataLoader.
@@ -27,8 +27,8 @@ def _races(bench: Bench) -> list[Race]:
             f"{workers} workers",
             "groups",
             dict.fromkeys([OURS, *PEERS], bench.blobs()),
-            target=1,
+            target=1 if workers < 8 else None,
             workers=workers,
         )
-        for workers in (0, 2)
+        for workers in (0, 2, 8)
     ]

@@ -1,8 +1,8 @@
 """Packed batches of short rows through a DataLoader with 2 workers, by the wall clock.
 
-The peers pack in their workers. Starting the workers is timed too, so the corpus is repeated 16
-times, each in a new order. MDS, WebDataset and streaming Parquet take seconds over one copy, and
-read that.
+The peers pack in their workers, and send narrow integers, as shardfmt does. Starting the workers is
+timed too, so the corpus is repeated 16 times, each in a new order. MDS, WebDataset and streaming
+Parquet take seconds over one copy, and read that.
 """
 
 from benchmarks.contenders import HF_ARROW, LITDATA, OURS, PEERS

@@ -16,6 +16,7 @@ that must be whole and uncompressed on local disk.
 
 from dataclasses import dataclass
 from statistics import mean
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ _CLASSES, _GLOBAL_BATCH, _PLACES, _BATCHES = 100, 256, 10, 8
 _PERFECT = _CLASSES * (1 - (1 - 1 / _CLASSES) ** _GLOBAL_BATCH)
 _RANKS = {1: "1 rank", 8: "8 ranks"}
 _WINDOWS = ("64MiB", "128MiB")
+_BUFFER = 100_000  # With it, WebDataset takes about as much memory as shardfmt's default.
 _LEAST_SHARE, _MOST_MB = 0.95, 512
 
 
@@ -51,11 +53,17 @@ def prepare(bench: Bench) -> None:
 def measure(bench: Bench) -> Result:
     data, result, rows = bench.numbered(), Result("Shuffle quality"), []
     found: dict[str, dict[int, Mixing]] = {}
-    for each, window in [*((OURS, w) for w in (None, *_WINDOWS)), *((p, None) for p in PEERS)]:
-        label = _label(each, window)
+    entries: list[tuple[Contender, dict[str, Any]]] = [
+        (OURS, {}),
+        *((OURS, {"window_size": window}) for window in _WINDOWS),
+        *((peer, {}) for peer in PEERS),
+        (WEBDATASET, {"buffer": bench.scaled(_BUFFER)}),
+    ]
+    for each, options in entries:
+        label = _label(each, **options)
         note(f"Shuffle quality: {label}")
         cache_pages(bench.folder(data, each))
-        found[label] = {ranks: _mixing(bench, each, ranks, window) for ranks in _RANKS}
+        found[label] = {ranks: _mixing(bench, each, ranks, options) for ranks in _RANKS}
         result.figures[label] = {_RANKS[n]: mixing.shares for n, mixing in found[label].items()}
         cells = [cell for mixing in found[label].values() for cell in _cells(mixing)]
         rows.append([label, *cells, f"{stored_bytes(bench.folder(data, each)) / 1e9:.2f}"])
@@ -76,22 +84,22 @@ def shares(by_rank: list[list[list[int]]], samples: int) -> list[float]:
     return (distinct.reshape(len(by_rank[0]), -1).mean(axis=1) / _PERFECT).tolist()
 
 
-def _mixing(bench: Bench, each: Contender, ranks: int, window: str | None) -> Mixing:
+def _mixing(bench: Bench, each: Contender, ranks: int, options: dict[str, Any]) -> Mixing:
     data, size = bench.numbered(), _GLOBAL_BATCH // ranks
     steps = data.samples // _GLOBAL_BATCH
     starts = [size * int(steps * (place + 0.5) / _PLACES) for place in range(_PLACES)]
     asked = {"module": each.module, "starts": starts, "size": size * _BATCHES}
     replies = []
     for rank in range(ranks):
-        task = bench.task(data, each, rank=rank, ranks=ranks, group=size, window_size=window)
+        task = bench.task(data, each, rank=rank, ranks=ranks, group=size, **options)
         with bench.sessions.open(each) as session:
             replies.append(session.watch("trials.numbers_at", task=task, **asked))
     numbers, peaks = zip(*replies, strict=True)
     return Mixing(shares(list(numbers), data.samples), max(peaks))
 
 
-def _label(each: Contender, window: str | None) -> str:
-    return f'{each.label}, `window_size="{window}"`' if window else each.label
+def _label(each: Contender, **options: Any) -> str:
+    return ", ".join([each.label, *(f"`{name}={value!r}`" for name, value in options.items())])
 
 
 def _cells(mixing: Mixing) -> list[str]:
@@ -109,7 +117,7 @@ def _judge(found: dict[str, dict[int, Mixing]], result: Result) -> None:
         target = "above LitData and WebDataset"
         result.targets.append(Target(work, shown, target, ours > by_label[rival]))
         result.compare(Bar.of(work, best, [ours], [by_label[best]]))
-    options = {window: found[_label(OURS, window)][8] for window in _WINDOWS}
+    options = {window: found[_label(OURS, window_size=window)][8] for window in _WINDOWS}
     is_met = {w: m.share >= _LEAST_SHARE and m.megabytes <= _MOST_MB for w, m in options.items()}
     window = max(options, key=lambda each: (is_met[each], options[each].share))
     shown = f"{options[window].share:.1%} of perfect, in {options[window].megabytes:,.0f} MB"

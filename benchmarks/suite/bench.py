@@ -7,20 +7,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks import corpus
+from benchmarks import corpus, texts
 from benchmarks.columns import BYTES, TEXT, TOKENS, values
 from benchmarks.contenders import MDS_ZSTD, Contender
+from benchmarks.harness import BenchmarkError
 from benchmarks.suite.data import Data, tables
 from benchmarks.suite.sessions import Session, Sessions
 from benchmarks.task import Task
 from benchmarks.verify import Tally, tally_samples
 
+_FEWEST_RECORDS = 16
 _NUMBERED = 2_000_000
 _NUMBERED_STEP = 80_000  # Eight ranks get equally many of WebDataset's shards.
 
@@ -119,12 +122,16 @@ class Bench:
 
     def _tokenise(self, kind: str, out: Path) -> None:
         out.mkdir()
-        lines = [line for line in self.files[kind].read_bytes().splitlines() if line.strip()]
-        lines, source = lines[:: math.ceil(1 / self.scale)], out / "source.jsonl"
-        source.write_bytes(b"\n".join(lines))
+        kept = list(islice(texts.records(self.files[kind]), 0, None, math.ceil(1 / self.scale)))
+        if len(kept) < _FEWEST_RECORDS:
+            raise BenchmarkError(
+                f"At a scale of {self.scale:g}, {self.files[kind]} gives {len(kept)} of the "
+                f"{_FEWEST_RECORDS} records that are needed. Raise --scale, or pass a larger file."
+            )
+        source = out / "source.jsonl"
+        source.write_bytes(b"\n".join(line for line, _ in kept))
         made = corpus.prepare([source], out, self.tokenizer)
-        texts = pa.table({TEXT: [json.loads(line)[TEXT] for line in lines]})
-        pq.write_table(texts, out / "text.parquet")
+        pq.write_table(pa.table({TEXT: [text for _, text in kept]}), out / "text.parquet")
         facts = {key: asdict(made)[key] for key in ("samples", "tally", "dtype", "pad_id")}
         (out / "facts.json").write_text(json.dumps(facts))
         shutil.rmtree(made.dataset)

@@ -16,7 +16,7 @@ _TICKS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]
 Scale = Callable[[float], float]
 
 
-def svg(bars: Sequence[Bar]) -> str:
+def svg(bars: Sequence[Bar], scale: float = 1) -> str:
     ends = [end for bar in bars for end in (bar.low, bar.high, bar.target or 1)]
     least = max((tick for tick in _TICKS if tick <= min([*ends, 0.3])), default=_TICKS[0])
     most = min((tick for tick in _TICKS if tick >= max([*ends, 3])), default=_TICKS[-1])
@@ -27,6 +27,7 @@ def svg(bars: Sequence[Bar]) -> str:
 
     end = _TOP + _ROW * len(bars)
     title = "shardfmt over the best peer, or the one that the target names"
+    title += f", on {scale:g} of the data" if scale != 1 else ""
     key = "Blue wins and orange loses. Lines are the range of the repeats; diamonds are targets."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {end + _BOTTOM}" '

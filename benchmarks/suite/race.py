@@ -34,7 +34,7 @@ class Race:
     heading: str
     job: str
     entries: dict[Contender, Data]
-    target: float
+    target: float | None
     clock: str = "cpu"
     workers: int = 0
     speeds: dict[Contender, list[float]] = field(default_factory=dict)
