@@ -23,6 +23,7 @@ Batch = dict[str, Array]
 # Samples that were padded before they were stored have an attention mask.
 _MASKS = ("attention_mask", types.LOSS_MASK)
 _WORTH_MAPPING = 2**21
+_TOKENS_BETWEEN_RELEASES = 50_000_000  # About four windows. After each, it would cost a tenth.
 
 
 class PackAssembler:
@@ -32,6 +33,7 @@ class PackAssembler:
         self._dtypes = {field.name: types.numpy_type(field.type.value_type) for field in kind}
         tokens = self._dtypes[columns.tokens]
         self._dtypes[columns.tokens] = holding(tokens, columns.pad_id, columns.special_id)
+        self._unreleased = 0
 
     def rows(self, window: Window) -> PackedRows:
         width, columns = self._layout.seq_len, self._columns
@@ -47,6 +49,7 @@ class PackAssembler:
                 held[end : end + len(items)] = arrays.to_numpy(items)
             found.append(lengths)
             end += len(items)
+        self._release_scratch(window.tokens)
         arranged = window.arrange(np.concatenate(found))
         cut = arranged.pieces
         starts = width + arrays.offsets_of(cut.length)[:-1]
@@ -61,6 +64,13 @@ class PackAssembler:
         if not filler.any():
             return batches
         return map(self._with_filler, batches, (filler[span] for span in spans(sizes)))
+
+    def _release_scratch(self, tokens: int) -> None:
+        """Arrow's allocator keeps freed pages: in a long run, several times what decoding needs."""
+        self._unreleased += tokens
+        if self._unreleased >= _TOKENS_BETWEEN_RELEASES:
+            self._unreleased = 0
+            pa.default_memory_pool().release_unused()
 
     def _real_batches(self, grid: Grid, sizes: list[int], narrow: bool) -> Iterator[Batch]:
         """Everything is laid out in narrow types, and widened a batch at a time, in the cache."""
