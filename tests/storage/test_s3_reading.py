@@ -81,7 +81,7 @@ def test_pauses_grow_and_are_jittered_and_end_before_nccl_gives_up(s3, remote, m
     )
     s3.proxy.fail((500, "InternalError"))
     with pytest.raises(StorageError, match="answered 500"):
-        data[0]
+        data._reader.blocks(0)  # A single request, as threads would share the clock.
     pauses = [seconds for seconds in pauses if seconds]
     assert sum(pauses) == pytest.approx(300)
     assert pauses[0] < 0.1 < 2 < min(pauses[10:-1]) and len(set(pauses)) == len(pauses)
