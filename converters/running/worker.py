@@ -11,6 +11,8 @@ from typing import Any
 
 from shardfmt.converters.running.units import Advance, Finish, Task
 from shardfmt.converters.user_code import unpickled
+from shardfmt.errors import StorageError
+from shardfmt.write.board import lease_file, result_file
 from shardfmt.write.results import write_sections
 
 
@@ -47,8 +49,18 @@ class Runner:
 
 def run_whole(task: Task | bytes, call: Call | bytes, _token: str) -> list[str]:
     """For any executor. The token keeps Dask from taking it for an earlier call's twin."""
-    runner = Runner(_loaded(task) if isinstance(task, bytes) else task, lambda *_: None)
-    return runner.run(unpickled(call) if isinstance(call, bytes) else call) + runner.run(None)
+    work: Task = _loaded(task) if isinstance(task, bytes) else task
+    asked: Call = unpickled(call) if isinstance(call, bytes) else call
+    # Dask repeats a finished call when its worker dies, perhaps after the commit has cleared up.
+    if work.folder.exists(result_file(asked.name)):
+        return [asked.name]
+    if not work.folder.exists(lease_file(asked.name, 1)):
+        raise StorageError(
+            f"A worker finds no conversion under way in {work.folder.location}.\nCheck that all "
+            "workers see the same folder or bucket, and run again."
+        )
+    runner = Runner(work, lambda *_: None)
+    return runner.run(asked) + runner.run(None)
 
 
 @functools.lru_cache(maxsize=1)

@@ -22,6 +22,10 @@ def result_file(task: str) -> str:
     return f"{task}.done"
 
 
+def lease_file(task: str, number: int) -> str:
+    return f"{task}-{number}.lease"
+
+
 class Board:
     def __init__(self, root: Store, name: str, claimed_in: list[Store]) -> None:
         """`claimed_in` are the datasets in which the conversion `name` has claims."""
@@ -74,7 +78,7 @@ class Board:
         for task in tasks:
             while task not in self.done and not self._is_held(task):
                 number = self._leases[task] = self._leases.get(task, 0) + 1
-                if self.folder.create(lease := f"{task}-{number}.lease", self.members.me.encode()):
+                if self.folder.create(lease := lease_file(task, number), self.members.me.encode()):
                     self._holders[lease] = self.members.me
                 # If it was refused, it may still be ours: the reply to a first try can be lost.
                 if self._holder(task) != self.members.me:
@@ -116,7 +120,7 @@ class Board:
         return task in self._leases and self.members.is_alive(self._holder(task))
 
     def _holder(self, task: str) -> str:
-        name = f"{task}-{self._leases[task]}.lease"
+        name = lease_file(task, self._leases[task])
         if not self._holders.get(name):
             with suppress(NotFoundError):
                 self._holders[name] = self.folder.read(name).decode(errors="replace")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import pyarrow as pa
@@ -242,6 +243,22 @@ def test_any_executor_gives_the_same_bytes(builder, tmp_path):
             )
         assert contents(out) == expected
     assert len({process for _, process in builder.runs()}) == 2
+
+
+def test_a_call_that_an_executor_repeats_does_and_leaves_nothing(builder, tmp_path):
+    expected, calls = clean_run(builder), []
+
+    class Repeating(ThreadPoolExecutor):
+        def submit(self, function, *arguments):
+            calls.append(call := partial(function, *arguments))
+            return super().submit(lambda: call() and call())
+
+    with Repeating(2) as executor:
+        shardfmt.convert(builder, tmp_path / "out", executor=executor)
+    with pytest.raises(StorageError, match="no conversion under way"):
+        calls[0]()
+    assert contents(tmp_path / "out") == expected
+    assert builder.started() == sorted([*range(6)] * 2)  # Once here, and once in the clean run.
 
 
 CODE = """
