@@ -27,10 +27,12 @@ def quiet_surroundings():
 
 @pytest.fixture
 def no_leaked_threads():
+    earlier = set(threading.enumerate())
     yield
 
     def ours():
-        return [t.name for t in threading.enumerate() if t.name.startswith("shardfmt")]
+        started = set(threading.enumerate()) - earlier
+        return [thread.name for thread in started if thread.name.startswith("shardfmt")]
 
     deadline = time.monotonic() + 20
     while ours() and time.monotonic() < deadline:
