@@ -35,10 +35,14 @@ def _narrowed(batch: Batch, task: Task) -> tuple[NDArray[Any], ...]:
 
 
 def _widened(sent: tuple[NDArray[Any], ...]) -> Batch:
-    ids, positions, labels = (sent[place].astype(np.int64) for place in (0, 1, 0))
-    labels.ravel()[np.unpackbits(sent[2]).view(bool)] = IGNORE
-    arrays = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    return {key: torch.from_numpy(rows) for key, rows in arrays.items()}
+    ids, positions, is_ignored = sent
+    labels = ids.astype(np.int64)
+    labels.ravel()[np.unpackbits(is_ignored).view(bool)] = IGNORE
+    return {
+        "input_ids": torch.from_numpy(ids.astype(np.int64)),
+        "position_ids": torch.from_numpy(positions.astype(np.int64)),
+        "labels": torch.from_numpy(labels),
+    }
 
 
 def reader_of(task: Task) -> tuple[int, int]:
