@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardfmt.converters.finding.inputs import WHOLE, find_inputs
+from shardfmt.converters.files.inputs import WHOLE, find_inputs
 from shardfmt.converters.reading import Reading
-from shardfmt.converters.running.job import Job
-from shardfmt.converters.running.order import Order
-from shardfmt.converters.running.recipe import Recipe
-from shardfmt.converters.running.schedule import Means
-from shardfmt.converters.running.steps import Steps
+from shardfmt.converters.rerun.recipe import Recipe
+from shardfmt.converters.run.job import Job
+from shardfmt.converters.run.order import Order
+from shardfmt.converters.run.schedule import Means
+from shardfmt.converters.run.steps import Steps
 from shardfmt.converters.tokens.tokenize import TokenOptions
 from shardfmt.read.dataset import open as open_dataset
 from shardfmt.storage import Location, open_store

@@ -11,16 +11,16 @@ from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError
 if TYPE_CHECKING:
     from shardfmt.converters.builder import Builder
     from shardfmt.converters.convert import convert
+    from shardfmt.models.check import check_model
+    from shardfmt.models.collator import LMCollator
+    from shardfmt.models.loss import global_count, lm_loss, masked_loss, real_mask
     from shardfmt.plan.layouts import Pack, Pad
     from shardfmt.plan.mix import Mix
     from shardfmt.read.dataset import Dataset, open
     from shardfmt.read.opening import versions
     from shardfmt.storage.cache import Cache
-    from shardfmt.stream.dataset import StreamingDataset
-    from shardfmt.stream.loader import StreamingDataLoader
-    from shardfmt.stream.models.lm_collator import LMCollator
-    from shardfmt.stream.models.loss import global_count, lm_loss, masked_loss, real_mask
-    from shardfmt.stream.models.model_check import check_model
+    from shardfmt.torch.dataset import StreamingDataset
+    from shardfmt.torch.loader import StreamingDataLoader
     from shardfmt.write.gc import gc
     from shardfmt.write.merge import merge
     from shardfmt.write.writer import Writer
@@ -60,22 +60,22 @@ _MODULES = {
     "Builder": "converters.builder",
     "Cache": "storage.cache",
     "Dataset": "read.dataset",
-    "LMCollator": "stream.models.lm_collator",
+    "LMCollator": "models.collator",
     "Mix": "plan.mix",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",
-    "StreamingDataLoader": "stream.loader",
-    "StreamingDataset": "stream.dataset",
+    "StreamingDataLoader": "torch.loader",
+    "StreamingDataset": "torch.dataset",
     "Writer": "write.writer",
-    "check_model": "stream.models.model_check",
+    "check_model": "models.check",
     "convert": "converters.convert",
     "gc": "write.gc",
-    "global_count": "stream.models.loss",
-    "lm_loss": "stream.models.loss",
-    "masked_loss": "stream.models.loss",
+    "global_count": "models.loss",
+    "lm_loss": "models.loss",
+    "masked_loss": "models.loss",
     "merge": "write.merge",
     "open": "read.dataset",
-    "real_mask": "stream.models.loss",
+    "real_mask": "models.loss",
     "versions": "read.opening",
 }
 

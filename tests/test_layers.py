@@ -2,7 +2,7 @@ import ast
 
 from tests.support import ROOT
 
-LAYERS = ["storage", "format", "plan", "read", "write", "converters", "stream", "cli"]
+LAYERS = ["storage", "format", "plan", "read", "write", "converters", "batch", "cli"]
 
 
 def imports(layer):
@@ -17,7 +17,7 @@ def imports(layer):
 def test_imports_point_downward_and_only_streaming_takes_torch():
     for number, layer in enumerate(LAYERS):
         above = [f"shardfmt.{name}." for name in LAYERS[number + 1 :]]
-        barred = (*above, *["torch."] * (layer != "stream"))
+        barred = (*above, "torch.")
         found = list(imports(layer))
         assert found
         assert [each for each in found if f"{each[1]}.".startswith(barred)] == []

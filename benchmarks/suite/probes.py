@@ -79,7 +79,7 @@ def batches_by_rank(task: Fields) -> list[int]:
     """Deals every rank's best-fit rows, and raises unless each row is dealt once."""
     wanted = Task(**task)
     dataset = ours.dataset(wanted)
-    blend, batches = dataset._feed.blend, []
+    blend, batches = dataset._pipeline.blend, []
     dealt = np.zeros(blend.rows, np.int64)
     for rank in range(wanted.ranks):
         share = dataset._cluster.share(blend, Position(), rank, wanted.ranks)

@@ -21,7 +21,7 @@ from shardfmt.format.manifest import Tokenizer
 from shardfmt.format.to_python import to_python
 
 if TYPE_CHECKING:
-    from shardfmt.converters.tokens.chats import Chats
+    from shardfmt.converters.tokens.chat.chats import Chats
 
 Originals = Sequence[Mapping[str, Any]] | None
 
@@ -190,7 +190,7 @@ class TokenOptions:
         if self.chat_field is None:
             name = "text" if self.text_field is None else self.text_field
             return Tokenizing(facts, vocabulary, _Texts.of(name, vocabulary, facts), self.keep_text)
-        from shardfmt.converters.tokens.chats import Chats
+        from shardfmt.converters.tokens.chat.chats import Chats
 
         chats = Chats.of(self.chat_field, self.chat_template, self.train_on, vocabulary, facts)
         return Tokenizing(facts, vocabulary, chats, self.keep_text)

@@ -35,7 +35,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a dataset as JSONL, Parquet or MDS."""
-    from shardfmt.converters.exporting.export import export as run
+    from shardfmt.converters.export.export import export as run
     from shardfmt.read.dataset import open as open_dataset
     from shardfmt.storage import open_store
 

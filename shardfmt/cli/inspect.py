@@ -21,7 +21,7 @@ def inspect(
 ) -> None:
     """Show a dataset's columns, sizes and lengths."""
     from shardfmt.read.dataset import open as open_dataset
-    from shardfmt.read.facts import facts_of
+    from shardfmt.read.description import facts_of
 
     data = open_dataset(folder, split=split, version=version)
     facts = facts_of(data._reader)

@@ -53,6 +53,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show the steps, fill and costs of an epoch on a cluster, without launching it."""
+    from shardfmt.batch.pipeline import Pipeline
     from shardfmt.plan.cluster import Cluster, without_replicas
     from shardfmt.plan.layouts import Layout, Pack, Pad
     from shardfmt.plan.mix import Mix
@@ -60,7 +61,6 @@ def plan(
     from shardfmt.plan.state import Position
     from shardfmt.plan.summary import warning
     from shardfmt.plan.windows import WINDOW_SIZE
-    from shardfmt.read.feed import Feed
     from shardfmt.read.opening import open_reader
 
     given = {
@@ -87,10 +87,12 @@ def plan(
         if len(weight or ()) != len(folders):
             raise UsageError("To plan a mix, pass one --weight for each dataset, in their order.")
         mix = Mix(dict(enumerate(weight or ())), by=cast(Any, by))
-    feed = Feed([open_reader(each, split, None, version) for each in folders], mix, layout, order)
-    share = cluster.share(feed.blend, Position(), *without_replicas(0, world_size, replication))
-    summary = feed.summary(share)
-    stored = feed.store_plans() if store else []
+    pipeline = Pipeline(
+        [open_reader(each, split, None, version) for each in folders], mix, layout, order
+    )
+    share = cluster.share(pipeline.blend, Position(), *without_replicas(0, world_size, replication))
+    summary = pipeline.summary(share)
+    stored = pipeline.store_plans() if store else []
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -98,7 +100,7 @@ def plan(
     if store:
         done = f"Stored {', '.join(stored)}" if stored else "Nothing to store: totals suffice here."
         say(done, error=as_json)
-    if message := warning(feed.blend, share):
+    if message := warning(pipeline.blend, share):
         say(f"Warning: {message}", error=True)
 
 

@@ -16,7 +16,7 @@ from shardfmt.plan.cluster import without_replicas
 from shardfmt.plan.lanes import lane_starts
 from shardfmt.read.blocks import Blocks
 from shardfmt.read.column import read_column
-from shardfmt.read.id_index import IdIndex, id_bytes
+from shardfmt.read.ids import IdIndex, id_bytes
 from shardfmt.read.opening import open_reader
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples

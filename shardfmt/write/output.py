@@ -28,8 +28,8 @@ from shardfmt.format.versions import (
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
 from shardfmt.write import gc, parts
-from shardfmt.write.board import Board
 from shardfmt.write.index import IndexWriter, with_few_run_files
+from shardfmt.write.leases import Board
 from shardfmt.write.target import Target
 
 OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from shardfmt.converters.finding.discover import find_sources
+from shardfmt.converters.files.discover import find_sources
 from shardfmt.converters.reading import Reading
 from shardfmt.format.to_python import to_python
 from shardfmt.storage import open_store

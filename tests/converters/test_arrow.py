@@ -30,7 +30,7 @@ FORMS = ["parquet", "file", "stream"]
     ("rows", "unit"), [(1, 9000), (7, 999), (300, 4000), (1000, 3000), (300, 10**7)]
 )
 def test_a_file_cut_into_units_gives_each_row_once(tmp_path, monkeypatch, form, rows, unit):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", unit)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", unit)
     source = TABLE if form == "table" else save(TABLE, tmp_path / "no ending", form, rows)
     data = shardfmt.convert(source, tmp_path / "out", workers=1)
     assert data.to_arrow().equals(TABLE)

@@ -199,7 +199,7 @@ def test_a_sequence_of_dicts_takes_the_lists_of_dicts_that_older_scripts_yield(d
 
 
 def test_datasets_and_their_dicts_convert_as_they_read(datasets, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", 500)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", 500)
     whole = datasets.Dataset.from_dict({"n": range(100), "text": [f"row {n}" for n in range(100)]})
     splits = whole.shuffle(seed=1).filter(lambda row: row["n"] % 3).train_test_split(0.2, seed=0)
     splits.save_to_disk(tmp_path / "saved")
@@ -217,7 +217,7 @@ def test_datasets_and_their_dicts_convert_as_they_read(datasets, tmp_path, monke
 
 
 def test_the_pieces_of_a_dataset_survive_pickling_without_the_rest(datasets):
-    from shardfmt.converters.huggingface import dataset_source
+    from shardfmt.converters.formats.huggingface.inputs import dataset_source
 
     whole = datasets.Dataset.from_dict({"n": range(50_000)})
     sent = pickle.dumps(dataset_source(whole, False).split(50)[1])
@@ -291,7 +291,9 @@ def test_folders_and_attributes_are_input(tmp_path, monkeypatch, named, is_large
         def generate(self, unit):
             yield {"n": 1}
 
-    monkeypatch.setattr("shardfmt.converters.watched._MOST_HASHED_FILES", 0 if is_large else 9)
+    monkeypatch.setattr(
+        "shardfmt.converters.rerun.builder_inputs._MOST_HASHED_FILES", 0 if is_large else 9
+    )
     monkeypatch.chdir(tmp_path)
     (tmp_path / "raw").mkdir()
     (file := tmp_path / "raw/a").write_text("1")

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from shardfmt.converters.code_digest import code_digest
+from shardfmt.converters.rerun.code_hash import code_digest
 
 WAYS = [
     "import mylib.deep.text\nf = lambda: mylib.deep.text.clean()",

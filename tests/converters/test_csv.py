@@ -202,9 +202,9 @@ def test_a_bad_row_takes_no_good_one_with_it(tmp_path):
 @pytest.mark.parametrize("block", [16, 1000])
 def test_a_table_cut_anywhere_gives_each_row_once(tmp_path, monkeypatch, letters, block):
     for name, value in [("_SMALLEST_QUOTED_PIECE", 1), ("HEAD_SIZE", 64)]:
-        monkeypatch.setattr(f"shardfmt.converters.delimited.{name}", value)
-    monkeypatch.setattr("shardfmt.converters.parsing.quoting._BLOCK", block)
-    monkeypatch.setattr("shardfmt.converters.parsing.dialect.MAX_ROW_SIZE", 400)
+        monkeypatch.setattr(f"shardfmt.converters.formats.csv.source.{name}", value)
+    monkeypatch.setattr("shardfmt.converters.formats.csv.quoting._BLOCK", block)
+    monkeypatch.setattr("shardfmt.converters.formats.csv.dialect.MAX_ROW_SIZE", 400)
     choose = random.Random(block)
     cells = ["".join(choose.choices(letters, k=choose.choice([0, 2, 9, 90]))) for _ in range(300)]
     rows = [cells[n : n + 2] for n in range(0, 300, 2) if "".join(cells[n : n + 2]).strip()]

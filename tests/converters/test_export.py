@@ -11,7 +11,7 @@ import pytest
 
 import shardfmt
 from shardfmt import DamageError, ShardfmtError, StorageError, UsageError
-from shardfmt.converters.exporting.export import export
+from shardfmt.converters.export.export import export
 from tests.converters.reading import MDS_PYTHON, mds_peer, needs_mds, saved
 from tests.storage.conftest import s3, s3_port  # noqa: F401
 from tests.support import ROOT, cli, contents, plain, public_files, user_columns, write

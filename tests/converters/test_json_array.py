@@ -21,7 +21,7 @@ RECORDS = st.lists(
 def test_a_document_read_in_any_blocks_gives_its_records(
     tmp_path, monkeypatch, records, indent, block, is_array
 ):
-    monkeypatch.setattr("shardfmt.converters.parsing.lines.READ_SIZE", block)
+    monkeypatch.setattr("shardfmt.converters.files.lines.READ_SIZE", block)
     values = [records] if is_array else records
     text = "\n" + "".join(json.dumps(v, indent=indent, ensure_ascii=False) for v in values) + "\n"
     assert read(saved(tmp_path / "a.json", text), format="json") == records
@@ -60,7 +60,7 @@ def test_every_layout_gives_the_same_records_under_any_name(tmp_path, text, name
     ],
 )
 def test_a_faulty_document_is_refused_with_the_place(tmp_path, monkeypatch, text, message, block):
-    monkeypatch.setattr("shardfmt.converters.parsing.lines.READ_SIZE", block)
+    monkeypatch.setattr("shardfmt.converters.files.lines.READ_SIZE", block)
     with pytest.raises(InputError, match=rf"a\.json, {message}"):
         read(saved(tmp_path / "a.json", text))
 

@@ -47,8 +47,8 @@ def test_a_cut_file_is_refused(tmp_path, form):
 
 @pytest.mark.parametrize("unit", range(1, 40, 3))
 def test_a_file_cut_anywhere_gives_each_line_once(tmp_path, monkeypatch, unit):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", unit)
-    monkeypatch.setattr("shardfmt.converters.parsing.lines.READ_SIZE", 7)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", unit)
+    monkeypatch.setattr("shardfmt.converters.files.lines.READ_SIZE", 7)
     assert user_columns(converted(tmp_path, SAVED_AS["blank lines"] * 2)) == RECORDS * 2
 
 
@@ -73,8 +73,8 @@ def test_a_file_cut_anywhere_gives_each_line_once(tmp_path, monkeypatch, unit):
 def test_a_bad_line_stops_the_run_with_its_file_and_number(
     tmp_path, monkeypatch, line, message, unit
 ):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", unit)
-    monkeypatch.setattr("shardfmt.converters.parsing.lines.READ_SIZE", 200)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", unit)
+    monkeypatch.setattr("shardfmt.converters.files.lines.READ_SIZE", 200)
     good = b'{"text": "fine"}\n\n' * 40
     with pytest.raises(InputError, match=rf"a\.jsonl, line 81: .*{message}"):
         converted(tmp_path, good + line + b"\n" + good, tokenizer="bytes")
@@ -88,7 +88,7 @@ def test_numbers_beyond_the_standard_are_kept(tmp_path):
 
 
 def test_types_come_from_all_the_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", 10**6)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", 10**6)
     records = [{"a": None, "t": [], "v": 1}] * 100_000 + [{"a": "x", "t": [{"id": 1}], "v": "1"}]
     source = write_jsonl(tmp_path / "a.jsonl", records)
     assert user_columns(shardfmt.convert(source, tmp_path / "out", workers=1)) == records
@@ -130,7 +130,7 @@ def test_bad_lines_are_set_aside_with_their_places(tmp_path, pieces):
 
 def test_a_piece_counts_the_lines_before_it_once_and_only_so_far(tmp_path, monkeypatch):
     path = saved(tmp_path / "a.jsonl", '{"n": 1}\n{broken\n' * 300)
-    monkeypatch.setattr("shardfmt.converters.parsing.lines._MOST_COUNTED", 2000)
+    monkeypatch.setattr("shardfmt.converters.files.lines._MOST_COUNTED", 2000)
     opened, original = [], File.open
     monkeypatch.setattr(File, "open", lambda file: opened.append(file) or original(file))
     found = [place for place, _ in set_aside(path, 3)]

@@ -12,7 +12,7 @@ from tests.support import cli, contents, plain, user_columns, write_jsonl
 
 @pytest.fixture
 def small_units(monkeypatch):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", 4000)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", 4000)
 
 
 def ids(data):
@@ -124,7 +124,7 @@ def test_the_validation_split_is_stable_as_the_data_and_the_share_grow(tmp_path)
 
 
 def test_the_first_of_equal_ids_stays_for_any_workers(tmp_path, small_units, monkeypatch):
-    monkeypatch.setattr("shardfmt.write.duplicates._BYTES_A_TASK", 70_000)
+    monkeypatch.setattr("shardfmt.converters.run.dedupe._BYTES_A_TASK", 70_000)
     draw = random.Random(0)
     records = [{"key": draw.randrange(400), "n": n, "text": "ab" * (n % 9)} for n in range(900)]
     records += records[:150]
@@ -176,7 +176,7 @@ def test_bad_rows_of_every_step_are_set_aside_with_their_places(tmp_path, small_
 
 
 def test_many_bad_rows_do_not_cost_their_square(tmp_path, monkeypatch):
-    from shardfmt.converters.running import steps
+    from shardfmt.converters.run import steps
 
     tried, with_ids = [], steps.with_ids
     monkeypatch.setattr(steps, "with_ids", lambda r, f: tried.append(len(r)) or with_ids(r, f))

@@ -35,7 +35,7 @@ def test_a_whole_file_is_kept_exactly(tmp_path):
 @pytest.mark.parametrize("block", [1, 5, 1000])
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_file_cut_anywhere_gives_each_sample_once(tmp_path, monkeypatch, unit, block):
-    monkeypatch.setattr("shardfmt.converters.parsing.lines.READ_SIZE", block)
+    monkeypatch.setattr("shardfmt.converters.files.lines.READ_SIZE", block)
     lines = random.Random(block).choices(["", " ", "a", "bb", "a longer line"], k=60)
     path = saved(tmp_path / "a.txt", "\r\n".join(lines))
     text = "\n".join(line.strip() for line in lines)

@@ -14,8 +14,9 @@ import pytest
 
 import shardfmt
 from shardfmt import InputError, StorageError
-from shardfmt.converters.code_digest import code_digest
-from shardfmt.converters.running import job, recipe
+from shardfmt.converters.rerun import recipe
+from shardfmt.converters.rerun.code_hash import code_digest
+from shardfmt.converters.run import job
 from shardfmt.converters.tokens.tokenize import TokenOptions
 from tests.converters.ranks import Watched, wait_until
 from tests.support import contents, write, write_jsonl
@@ -113,9 +114,9 @@ def test_a_silent_rank_elsewhere_loses_its_lease_and_then_returns_too(
 
 
 def test_ranks_on_one_machine_share_its_cores(builder, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.converters.running.pool.cores", lambda: 3)
+    monkeypatch.setattr("shardfmt.converters.run.pool.cores", lambda: 3)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
-    monkeypatch.setattr("shardfmt.converters.running.schedule._ARRIVAL_SECONDS", 1000)
+    monkeypatch.setattr("shardfmt.converters.run.schedule._ARRIVAL_SECONDS", 1000)
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lambda _: shardfmt.convert(builder, tmp_path / "out"), range(3)))
     assert sorted(builder.runs()) == [(unit, os.getpid()) for unit in range(6)]
@@ -282,7 +283,7 @@ def test_code_counts_by_what_it_does_in_any_process():
 
     assert digest() == digest(rank=1, seen=[1], comment="\n")
     assert len({digest(), digest(word="e"), digest(pattern="y")}) == 3
-    shown = "from shardfmt.converters.code_digest import *; print(code_digest(keep))"
+    shown = "from shardfmt.converters.rerun.code_hash import *; print(code_digest(keep))"
     command = [sys.executable, "-c", CODE.format(**usual) + shown]
     other = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "7"})
     assert other.strip() == digest()

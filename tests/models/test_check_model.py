@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from transformers import AttentionInterface
 
 from shardfmt import Pack, Pad, UsageError, check_model
-from shardfmt.stream.models.model_check import _percent
+from shardfmt.models.check import _percent
 from tests.models import tiny
 
 pytestmark = pytest.mark.filterwarnings("error:.*(without its cache|sliding window of)")

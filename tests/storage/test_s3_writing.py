@@ -24,7 +24,7 @@ def is_upload(request):
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.converters.running.units._SMALLEST_UNIT", 500_000)
+    monkeypatch.setattr("shardfmt.converters.run.units._SMALLEST_UNIT", 500_000)
     random = np.random.default_rng(0)
     records = [{"n": n, "text": random.bytes(200).hex()} for n in range(1500)]
     table, folder = pa.Table.from_pylist(records), tmp_path / "in"

@@ -1,0 +1,117 @@
+"""The files that a path, folder, glob or URL names, in a fixed order.
+
+A name that exists is taken literally, even if it looks like a pattern.
+"""
+
+import glob
+import os
+import re
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from shardfmt.converters.files.folders import Listed, data_files, is_dataset_file, listed
+from shardfmt.converters.formats.mds.index import INDEX_FILE
+from shardfmt.converters.reading import Reading
+from shardfmt.errors import DeniedError, InputError, NotFoundError
+from shardfmt.storage import open_store
+from shardfmt.storage.local import LocalStore
+from shardfmt.storage.store import Store
+
+_WILDCARD = re.compile(r"[*?\[]")
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+
+
+def list_files(given: str, out: Store, reading: Reading) -> list[Listed]:
+    """At least one file. What lies in `out` is not part of a folder."""
+    store = open_store(given)
+    if store.is_remote:
+        files = _remote(given, store, out, reading)
+    else:
+        files = _local(store.location, out, reading)
+    if not files and (numbers := _RANGE.search(given)):
+        first, last = numbers.groups()
+        for number in range(int(first), int(last) + 1):
+            name = f"{given[: numbers.start()]}{number:0{len(first)}}{given[numbers.end() :]}"
+            files += list_files(name, out, reading)
+    if not files:
+        raise InputError(f"{store.location}: no such file or folder. Check the path.")
+    return files
+
+
+def _one_file(given: str, store: Store) -> Listed:
+    folder, slash, name = given.rpartition("/")
+    return Listed(store, open_store(folder or slash or ".") if name == INDEX_FILE else None)
+
+
+def _local(given: str, out: Store, reading: Reading) -> list[Listed]:
+    path = os.path.expanduser(given)
+    matches = [path] if os.path.exists(path) else _local_matches(path)
+    output = Path(out.location).expanduser().resolve()
+    files: list[Listed] = []
+    for match in matches:
+        store = LocalStore(match)
+        if os.path.isfile(match):
+            files.append(_one_file(match, store))
+        elif not os.path.isdir(match):
+            raise InputError(f"{match} is a pipe, a device or a broken link. Pass a file.")
+        else:
+            names = [
+                n for n in store.files() if not Path(match, n).resolve().is_relative_to(output)
+            ]
+            files += data_files(store, names, reading)
+    return files
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """Datasets that lie among the sources are passed over, unless nothing else matches."""
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if "**" in pattern:  # That matches the files in its folders too.
+        matches = [match for match in matches if not os.path.isdir(match)]
+    return [match for match in matches if not _is_dataset(match)] or matches
+
+
+def _is_dataset(path: str) -> bool:
+    return all(map(is_dataset_file, LocalStore(path).files() if os.path.isdir(path) else [path]))
+
+
+def _remote(given: str, store: Store, out: Store, reading: Reading) -> list[Listed]:
+    if reading.format == "mds" and _has_index(store):  # So it need not be listed.
+        return [listed(store, INDEX_FILE)]
+    try:
+        store.size("")
+        return [_one_file(given, store)]
+    except (NotFoundError, DeniedError) as error:
+        try:
+            output = out.location.rstrip("/") + "/"
+            names = [name for name in store.files() if not store.locate(name).startswith(output)]
+        except DeniedError:
+            if _RANGE.search(given):
+                return []
+            raise error from None
+    if names:
+        return data_files(store, names, reading)
+    if not (wildcard := _WILDCARD.search(given)):
+        return []
+    cut = given.rindex("/", 0, wildcard.start())
+    folder, pattern = open_store(given[:cut]), given[cut + 1 :].split("/")
+    names = [name for name in sorted(folder.files()) if _matches(name.split("/"), pattern)]
+    return [listed(folder, n) for n in [n for n in names if not is_dataset_file(n)] or names]
+
+
+def _has_index(folder: Store) -> bool:
+    with suppress(DeniedError):
+        return folder.exists(INDEX_FILE)
+    return False
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As `glob` matches paths, with ** for any folders, and no wildcard for a leading dot."""
+    if not parts or not pattern:
+        return not parts and not pattern
+    if parts[0].startswith(".") and not pattern[0].startswith("."):
+        return pattern[0] == "**" and _matches(parts, pattern[1:])
+    if pattern[0] == "**":
+        rests = [(parts, pattern[1:]), (parts[1:], pattern), (parts[1:], pattern[1:])]
+        return any(_matches(*rest) for rest in rests)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

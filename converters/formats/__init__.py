@@ -1,0 +1,1 @@
+"""The kinds of input, a file or a folder for each."""

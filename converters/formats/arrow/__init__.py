@@ -1,0 +1,1 @@
+"""Arrow IPC, Parquet, and tables in memory."""

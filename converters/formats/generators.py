@@ -1,0 +1,158 @@
+"""Sources whose records come from a user's generators."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from shardfmt.converters.builder import Builder
+from shardfmt.converters.rerun.builder_inputs import Watched
+from shardfmt.converters.rerun.code_hash import code_digest
+from shardfmt.converters.source import BadRow, Chunk, Piece
+from shardfmt.converters.user_code import FAULTS, explained
+from shardfmt.errors import InputError, RecordError, ShardfmtError, UsageError
+from shardfmt.format.from_python import from_records
+from shardfmt.storage.store import Store
+from shardfmt.write.snapshot import snapshot
+
+_CHUNK_SIZE = 2**20
+_MOST_PIECES = 1024  # Each ends a shard, so very many small units are run in groups.
+
+Read = Callable[[Any, str], Iterator[Chunk]]
+"""Takes a unit and its name for messages."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    """It has no size in bytes, so it counts in units."""
+
+    name: str
+    read: Read
+    units: Sequence[Any]
+    identity: str
+    watched: Watched
+    class_labels: Mapping[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, name: str, read: Read, units: Sequence[Any], code: Any, watched: Watched
+    ) -> "Generated":
+        return cls(name, read, units, code_digest(code, units), watched)
+
+    @property
+    def size(self) -> int:
+        return len(self.units)
+
+    def split(self, count: int) -> list[Piece]:
+        count = max(1, min(count, self.size, _MOST_PIECES))
+        cuts = pairwise(self.size * number // count for number in range(count + 1))
+        return [_Units(self.name, self.read, self.units[start:stop]) for start, stop in cuts]
+
+
+@dataclass(frozen=True)
+class _Units:
+    name: str
+    read_unit: Read
+    units: Sequence[Any]
+
+    def read(self) -> Iterator[Chunk]:
+        for unit in self.units:
+            yield from self.read_unit(unit, f"{self.name}, unit {unit!r:.80}")
+
+
+def builder_splits(
+    builder: Builder, skip_bad_rows: bool, out: Store
+) -> dict[str | None, Generated]:
+    name, read = type(builder).__name__, functools.partial(_read, builder, skip_bad_rows)
+    if isinstance(builder.splits, str) or not isinstance(builder.splits, Iterable):
+        raise UsageError(f'{name}.splits must be a list of names, such as ["train", "test"].')
+    splits: list[str | None] = [*builder.splits] or [None]
+    found, held = {}, _attributes(builder)
+    for split in splits:
+        try:
+            units = copy.copy(builder).units(split)
+            if isinstance(units, str | set | frozenset):
+                raise TypeError(f"it returned a {type(units).__name__}, but must return a list")
+            listed = list(units)
+        except FAULTS as error:
+            raise InputError(f"{name}.units({split!r}) failed: {explained(error)}") from error
+        found[split] = Generated.of(name, read, listed, builder, Watched.of(listed, held, out))
+    return found
+
+
+def _attributes(builder: Builder) -> list[Any]:
+    owners = [*reversed(type(builder).__mro__), builder]
+    held = {name: v for each in owners for name, v in getattr(each, "__dict__", {}).items()}
+    return [value for name, value in held.items() if name[:2] != "__" and name != "splits"]
+
+
+def _read(builder: Builder, skip_bad_rows: bool, unit: Any, name: str) -> Iterator[Chunk]:
+    # On a copy, as in a worker, so that what it sets on itself does not make it another builder.
+    records = guarded(lambda: copy.copy(builder).generate(unit), name)
+    return python_chunks(records, name, skip_bad_rows)
+
+
+def guarded(generate: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:
+    """A generator that has raised cannot go on, so no row can be skipped for that."""
+    count = 0
+    try:
+        for count, item in enumerate(_to_the_end(generate()), 1):  # noqa: B007
+            yield item
+    except ShardfmtError:
+        raise
+    except FAULTS as error:
+        raise InputError(f"{name}, record {count + 1}: {explained(error)}") from error
+
+
+def _to_the_end(items: Iterable[Any]) -> Iterator[Any]:
+    """`map` and `filter` take a StopIteration from their function for the end of the items."""
+    if not isinstance(items, map | filter):
+        yield from items
+        return
+    while True:
+        try:
+            yield next(items)
+        except StopIteration as stop:
+            inner = stop.__traceback__ and stop.__traceback__.tb_next
+            if inner and not inner.tb_frame.f_code.co_name.endswith("__next__"):
+                raise
+            return
+
+
+def python_chunks(records: Iterable[Any], name: str, skip_bad_rows: bool) -> Iterator[Chunk]:
+    held: dict[int, dict[str, Any]] = {}
+    bad: list[BadRow] = []
+    filled = 0
+    for number, record in enumerate(records, 1):
+        try:
+            if not isinstance(record, Mapping):
+                raise RecordError(f"a record must be a dict, not a {type(record).__name__}.")
+            held[number], size = snapshot(record)
+        except RecordError as error:
+            bad.append(rejected(f"{name}, record {number}", str(error), record, skip_bad_rows))
+            size = len(bad[-1].text)
+        if (filled := filled + size) >= _CHUNK_SIZE:
+            yield _chunk(held, bad, name)
+            held, bad, filled = {}, [], 0
+    if held or bad:
+        yield _chunk(held, bad, name)
+
+
+def rejected(place: str, reason: str, record: Any, skip_bad_rows: bool) -> BadRow:
+    if not skip_bad_rows:
+        raise InputError(f"{place}: {reason}") from None
+    return BadRow(place, reason, repr(record))
+
+
+def placer(name: str, numbers: Sequence[int]) -> Callable[[int], str]:
+    return lambda row: f"{name}, record {numbers[row]}" if numbers else name
+
+
+def _chunk(held: dict[int, dict[str, Any]], bad: list[BadRow], name: str) -> Chunk:
+    records, place = list(held.values()), placer(name, list(held))
+    try:
+        return Chunk(from_records(records), place, 0, bad, originals=records)
+    except RecordError as error:
+        raise InputError(f"{place(error.row)}: {error}") from None

@@ -1,0 +1,106 @@
+"""Giving records the types of Hugging Face's features."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets.arrow_writer import ArrowWriter
+
+from shardfmt.converters.formats.generators import placer, python_chunks, rejected
+from shardfmt.converters.source import BadRow, Chunk
+from shardfmt.converters.user_code import explained
+from shardfmt.write import columns
+
+_BATCH_SIZE, _MOST_ROWS = 2**22, 1000
+
+
+def class_labels_of(features: Any) -> dict[str, list[str]]:
+    """The names behind the numbers, also in lists of them."""
+    items = {name: getattr(each, "feature", each) for name, each in (features or {}).items()}
+    return {
+        name: each.names for name, each in items.items() if isinstance(each, datasets.ClassLabel)
+    }
+
+
+def record_chunks(records: Iterable[Any], features: Any, name: str, skip: bool) -> Iterator[Chunk]:
+    """With features, records are typed by Hugging Face's own writer."""
+    if not features:
+        yield from python_chunks(records, name, skip)
+        return
+    yield from table_chunks(_table([], features), name, [])
+    held: dict[int, Any] = {}
+    bad: list[BadRow] = []
+    rows = 16
+    for number, record in enumerate(records, 1):
+        try:
+            held[number] = _encoded(record, features)
+        except Exception as error:  # It raises every kind.
+            bad.append(rejected(f"{name}, record {number}", _misfit(error), record, skip))
+        if len(held) + len(bad) >= rows:
+            chunks = list(_typed(held, bad, features, name, skip))
+            yield from chunks
+            size = sum(chunk.records.nbytes for chunk in chunks)
+            held, bad, rows = {}, [], min(_MOST_ROWS, rows * _BATCH_SIZE // (size + 1) + 1)
+    yield from _typed(held, bad, features, name, skip)
+
+
+def _encoded(record: Any, features: Any) -> Any:
+    try:
+        return features.encode_example(record)
+    except (AttributeError, ValueError):
+        return features.encode_example(_by_column(record, features))
+
+
+def _by_column(value: Any, feature: Any) -> Any:
+    """`Sequence({...})` means a dict of lists. Before version 4, it took a list of dicts too."""
+    if isinstance(feature, dict):
+        is_sequence = all(hasattr(each, "feature") for each in feature.values())
+        if is_sequence and isinstance(value, list | tuple):
+            value = {name: [item.get(name) for item in value] for name in feature}
+        if isinstance(value, dict):
+            return {name: _by_column(item, feature.get(name)) for name, item in value.items()}
+    elif hasattr(feature, "feature") and isinstance(value, list | tuple):
+        return [_by_column(item, feature.feature) for item in value]
+    return value
+
+
+def _typed(
+    held: dict[int, Any], bad: list[BadRow], features: Any, name: str, skip: bool
+) -> Iterator[Chunk]:
+    numbers = list(held)
+    try:
+        table = _table(held.values(), features)
+    except Exception as error:  # It raises every kind, and names no row.
+        if len(held) > 1:
+            for part in (numbers[: len(held) // 2], numbers[len(held) // 2 :]):
+                yield from _typed({n: held[n] for n in part}, bad, features, name, skip)
+                bad = []
+            return
+        place = f"{name}, record {numbers[0]}"
+        bad = [*bad, rejected(place, _misfit(error), held[numbers[0]], skip)]
+        table, numbers = _table([], features), []
+    for chunk in table_chunks(table, name, numbers):
+        yield replace(chunk, bad=bad)
+        bad = []
+
+
+def _table(examples: Iterable[Any], features: Any) -> pa.Table:
+    sink = pa.BufferOutputStream()
+    writer = ArrowWriter(features=features, stream=sink, embed_local_files=True)
+    for example in examples:
+        writer.write(example)
+    writer.finalize(close_stream=False)
+    return pa.ipc.open_stream(sink.getvalue()).read_all()
+
+
+def _misfit(error: Exception) -> str:
+    return f"the record does not fit the features: {explained(error)}"
+
+
+def table_chunks(table: pa.Table, name: str, numbers: Any) -> Iterator[Chunk]:
+    for batch in columns.batches_of(table):
+        for records in columns.from_batch(batch):
+            yield Chunk(records, placer(name, numbers[: len(records)]), 0)
+            numbers = numbers[len(records) :]

@@ -1,0 +1,1 @@
+"""Telling whether a conversion has been made before, from the same input, options and code."""

@@ -1,0 +1,1 @@
+"""What particular trainers and loaders need. The packages below know none of them."""

@@ -1,0 +1,53 @@
+"""An optional check that all ranks were set up alike. It is a collective."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardfmt import options
+from shardfmt.errors import UsageError
+from shardfmt.torch.mesh import process_group
+
+
+def check_agreement(
+    settings: dict[str, Any], place: tuple[int, int], replication: int, group: Any
+) -> None:
+    """`place` is this rank and the number of ranks, counting replicas as one."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise UsageError("check_ranks needs a process group. Call init_process_group first.")
+    ours = json.dumps(settings | {"rank": place[0]}).encode()
+    everyones = [json.loads(text) for text in _gathered(ours, process_group(group))]
+    lines, ranks = [], place[1]
+    for name in settings:
+        holders = defaultdict(list)
+        for rank, theirs in enumerate(everyones):
+            holders[repr(theirs.get(name))].append(rank)
+        if len(holders) > 1:
+            found = (f"{value} on {_ranks(ranks)}" for value, ranks in list(holders.items())[:4])
+            lines.append(f"  {name}: {'; '.join(found)}")
+    absent = sorted(set(range(ranks)).difference(theirs["rank"] for theirs in everyones))
+    if absent and not lines and len(everyones) >= ranks * replication:
+        lines.append(f"  no process reads the share of {_ranks(absent)}")
+    if lines:
+        raise UsageError(
+            "\n".join(["The ranks would not stream the same epoch:", *lines])
+            + "\nGive them all the same arguments, and name the version."
+        )
+
+
+def _gathered(data: bytes, group: Any) -> list[bytes]:
+    """As tensors, since `all_gather_object` would unpickle what the others send."""
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    size = torch.tensor([len(data)], device=device)
+    dist.all_reduce(size, dist.ReduceOp.MAX, group)
+    ours = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device=device)
+    theirs = [torch.empty_like(ours) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(theirs, ours, group)
+    return [each.cpu().numpy().tobytes() for each in theirs]
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {options.first_few(ranks, 4)}"

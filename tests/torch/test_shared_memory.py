@@ -1,0 +1,85 @@
+import errno
+import os
+import pickle
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from shardfmt import Pack
+from shardfmt.torch.shared_memory import Trays
+from tests.support import loader, plain, write
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has trays.")
+
+OPTIONS = {"batch_size": 3, "shuffle": True}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    random = np.random.default_rng(0)
+    records = (
+        {"image": {"bytes": random.bytes(n * 997 % 90_000)}, "label": n, "ids": np.arange(n % 4)}
+        for n in range(200)
+    )
+    return write(tmp_path_factory.mktemp("trays"), records)
+
+
+def with_workers(data, **torch_options):
+    return loader(data, num_workers=2, torch_options=torch_options, **OPTIONS)
+
+
+def epoch(data, number=0):
+    batches = loader(data, **OPTIONS)
+    batches.set_epoch(number)
+    return plain(list(batches))
+
+
+def bytes_on_trays(batches):
+    return os.fstat(batches._workers[0].dataset._trays._file).st_blocks * 512
+
+
+@pytest.mark.parametrize(("method", "ahead"), [("fork", 1), ("fork", 4), ("spawn", 2)])
+def test_a_few_trays_carry_all_batches_unchanged(data, method, ahead):
+    batches = with_workers(data, multiprocessing_context=method, prefetch_factor=ahead)
+    found = list(batches)
+    assert plain(found) == epoch(data)
+    assert list(found[0]) == ["image", "label", "ids", "__id__", "__index__"]
+    assert 100_000 < bytes_on_trays(batches) < (2 * ahead + 1) * 280_000
+
+
+def test_an_abandoned_pass_of_persistent_workers_does_not_spoil_the_next(data):
+    batches = with_workers(data, persistent_workers=True)
+    for number in range(4):
+        batches.set_epoch(number)
+        assert plain(list(islice(batches, 5 + number))) == epoch(data, number)[: 5 + number]
+
+
+@pytest.mark.parametrize("call", ["memfd_create", "pwrite"])
+def test_batches_take_the_pipe_if_there_is_no_shared_memory(data, monkeypatch, call):
+    def refuse(*_):
+        raise OSError(errno.ENOMEM, "Injected")
+
+    monkeypatch.setattr(os, call, refuse)
+    batches = with_workers(data, multiprocessing_context="fork")
+    assert plain(list(batches)) == epoch(data)
+
+
+def test_bundles_of_packed_batches_take_the_trays(tmp_path):
+    records = ({"input_ids": np.arange(1 + n * 7 % 300)} for n in range(3000))
+    options = {"batch_size": 2, "layout": Pack(256), "shuffle": True}
+    data = write(tmp_path, records)
+    batches = loader(data, num_workers=2, **options)
+    assert plain(list(batches)) == plain(list(loader(data, **options)))
+    assert bytes_on_trays(batches) > 50_000
+
+
+def test_batches_are_whole_on_leaving_the_pipe_where_torch_pins_them():
+    trays, values = Trays(), torch.arange(100_000)
+    sent = pickle.dumps(trays.put(3, [{"values": values}]))
+    assert len(sent) < 200
+    [batch] = pickle.loads(sent)
+    assert torch.equal(batch["values"], values)
+    del trays
+    assert pickle.loads(sent) == []  # Not from whichever file has that descriptor by now.
