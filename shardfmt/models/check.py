@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from shardfmt.errors import UsageError
-from shardfmt.models.attention import with_attention
 from shardfmt.models.probe import Batch, Probe
 from shardfmt.plan.layouts import Attention, Pack
+from shardfmt.torch.attention import with_attention
 
 # Two rows, since transformers' flash attention reads bounds from positions only in a batch of one.
 _LENGTHS = ((3, 7, 6), (4, 1, 11))

@@ -6,7 +6,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from shardfmt import Pack, Pad, UsageError
-from shardfmt.models.attention import with_attention
+from shardfmt.torch.attention import with_attention
 from tests.support import loader, write_tokens
 
 WIDTH = 8

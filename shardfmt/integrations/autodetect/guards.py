@@ -7,9 +7,9 @@ from torch.utils.data import IterableDataset
 
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers
-from shardfmt.models.attention import with_attention
 from shardfmt.plan.deal import Deal
 from shardfmt.plan.layouts import Layout, Pack
+from shardfmt.torch.attention import with_attention
 
 WAYS_IN = (
     "  Trainer:    Trainer(model, args, train_dataset=dataset.as_map()), with\n"
