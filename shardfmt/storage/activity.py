@@ -1,6 +1,7 @@
 """What the reads of one consumer have cost, and whether it still wants them."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,28 +11,40 @@ _Result = TypeVar("_Result")
 
 COUNTERS = ("bytes_fetched", "requests", "cache_hits", "retries")
 
+_LONGEST_SLEEP = 0.05  # Seconds that a pause may take to notice that it was cancelled.
+
 
 class Cancelled(Exception):
     """The consumer has gone, so nobody sees this."""
 
 
 class Activity:
-    """Storage code finds it through `current`, so that it need not pass through every call."""
+    """Storage code finds it through `current`, so that it need not pass through every call.
 
-    def __init__(self) -> None:
+    An activity with a `parent` is a part of that one's work. It counts towards the parent and is
+    cancelled with it, but can also be cancelled alone.
+    """
+
+    def __init__(self, parent: "Activity | None" = None) -> None:
+        self._parent = parent
         self._counts = Counter[str]()
         self._lock = threading.Lock()
-        self._cancelled = threading.Event()
+        # Not an Event: the garbage collector may cancel while its thread holds the Event's lock.
+        self._is_cancelled = False
 
     def run(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call `function` as a part of this activity, unless it has been cancelled."""
         token = _CURRENT.set(self)
         try:
-            self.pause(0)
+            self._check()
             return function(*arguments)
         finally:
             _CURRENT.reset(token)
 
     def count(self, **amounts: int) -> None:
+        if self._parent:
+            self._parent.count(**amounts)
+            return
         with self._lock:
             self._counts.update(amounts)
 
@@ -44,11 +57,21 @@ class Activity:
         return counts
 
     def cancel(self) -> None:
-        self._cancelled.set()
+        self._is_cancelled = True
 
     def pause(self, seconds: float) -> None:
-        if self._cancelled.wait(seconds):
+        """Sleep, and raise `Cancelled` as soon as the work is no longer wanted."""
+        end = time.monotonic() + seconds
+        self._check()
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, _LONGEST_SLEEP))
+            self._check()
+
+    def _check(self) -> None:
+        if self._is_cancelled:
             raise Cancelled
+        if self._parent:
+            self._parent._check()
 
 
 _CURRENT: ContextVar[Activity | None] = ContextVar("activity", default=None)

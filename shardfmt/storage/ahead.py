@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import islice
 from typing import TypeVar
 
-from shardfmt.storage.activity import Activity
+from shardfmt.storage.activity import Activity, current
+from shardfmt.storage.background import Background
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -21,21 +22,23 @@ def map_ahead(
     is_remote: bool,
     activity: Activity | None = None,
 ) -> Generator[_Result, None, None]:
-    """Like `map`, and for a remote store on threads. Closing it cancels `activity`."""
-    activity, left = activity or Activity(), iter(items)
+    """Like `map`, and for a remote store on threads. Closing it cancels `activity`.
+
+    By default that is a new part of the caller's activity, so the requests also end with that one.
+    """
+    activity, left = activity or Activity(current()), iter(items)
     if not is_remote:
         yield from (activity.run(function, item) for item in left)
         return
-    threads = ThreadPoolExecutor(_IN_FLIGHT, "shardfmt-fetch")
+    threads = Background("fetch", activity, _IN_FLIGHT)
     coming: deque[Future[_Result]] = deque()
     try:
         while True:
             for item in islice(left, _AHEAD - len(coming)):
-                coming.append(threads.submit(activity.run, function, item))
+                coming.append(threads.submit(function, item))
             if not coming:
                 return
             yield coming.popleft().result()
     finally:
         if coming:
             activity.cancel()
-        threads.shutdown(wait=False)

@@ -3,12 +3,13 @@
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import BinaryIO
 
 from shardfmt.errors import StorageError
 from shardfmt.storage.activity import Activity
+from shardfmt.storage.background import Background
 from shardfmt.storage.per_process import PerProcess
 from shardfmt.storage.store import Draft
 
@@ -29,10 +30,7 @@ def in_background(publish: Callable[[], object], clean_up: Callable[[], None]) -
             clean_up()
             room.release()
 
-    thread = ThreadPoolExecutor(1, "shardfmt-upload")
-    future = thread.submit(run)
-    thread.shutdown(wait=False)
-    return future
+    return Background("upload", Activity()).submit(run)
 
 
 class Uploads:
