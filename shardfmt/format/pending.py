@@ -20,7 +20,7 @@ _JOB = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}-(\d+)")
 
 
 @dataclass(frozen=True)
-class Job:
+class PartGroup:
     """The parts that make one version together."""
 
     version: str | None

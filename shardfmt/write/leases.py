@@ -26,10 +26,12 @@ def lease_file(task: str, number: int) -> str:
     return f"{task}-{number}.lease"
 
 
-class Board:
-    def __init__(self, root: Store, name: str, claimed_in: list[Store]) -> None:
-        """`claimed_in` are the datasets in which the conversion `name` has claims."""
-        self._root, self.name, self._claimed_in = root, name, claimed_in
+class TaskLeases:
+    """One process's view of who runs which task of a conversion, and of which are done."""
+
+    def __init__(self, root: Store, name: str, outputs: list[Store]) -> None:
+        """`outputs` are the datasets that the conversion `name` writes to."""
+        self._root, self.name, self._outputs = root, name, outputs
         self.folder = root.child(f"{pending.CONVERSIONS}/{name}")
         self.members = Members(self.folder)
         self.done: dict[str, int] = {}
@@ -113,7 +115,7 @@ class Board:
     def _clear(self, name: str) -> None:
         # Results go first, so that none is ever trusted without its shards.
         self._root.clear(f"{pending.CONVERSIONS}/{name}")
-        for store in self._claimed_in:
+        for store in self._outputs:
             store.clear(f"{pending.CLAIMS}/{name}")
 
     def _is_held(self, task: str) -> bool:
@@ -125,3 +127,6 @@ class Board:
             with suppress(NotFoundError):
                 self._holders[name] = self.folder.read(name).decode(errors="replace")
         return self._holders.get(name, "")
+
+
+Board = TaskLeases

@@ -16,7 +16,7 @@ from shardfmt.format import history, pending
 from shardfmt.format import manifest as manifests
 from shardfmt.format.combine import combine, logical_schema
 from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
-from shardfmt.format.pending import Job
+from shardfmt.format.pending import PartGroup
 from shardfmt.format.shard import EncodedShard
 from shardfmt.format.versions import (
     newest_manifest,
@@ -29,7 +29,7 @@ from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
 from shardfmt.write import gc, parts
 from shardfmt.write.index import IndexWriter, with_few_run_files
-from shardfmt.write.leases import Board
+from shardfmt.write.leases import TaskLeases
 from shardfmt.write.target import Target
 
 OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
@@ -68,7 +68,7 @@ class Output:
         store: Store,
         intent: Intent,
         part: int = 0,
-        job: Job | None = None,
+        job: PartGroup | None = None,
         target: Target | None = None,
     ) -> None:
         """`target` is for a writer that shares its claims with others."""
@@ -142,7 +142,7 @@ class Output:
         self.target.release()
         if not self._intent.adds and (number > 1 or self._leftovers):
             self.store.delete_all([n for n in self._leftovers if re.fullmatch(DRAFT_PATTERN, n)])
-            Board(self.store, "", [self.store]).clear_abandoned()
+            TaskLeases(self.store, "", [self.store]).clear_abandoned()
             gc.collect(self.store, set(range(1, number)), gc.GRACE_HOURS)
         elif spare and not self._job:
             gc.collect(self.store, set(), gc.GRACE_HOURS)

@@ -10,13 +10,15 @@ from shardfmt.errors import NotFoundError, StorageError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.combine import combine
 from shardfmt.format.manifest import Manifest, encode_manifest
-from shardfmt.format.pending import Job
+from shardfmt.format.pending import PartGroup
 from shardfmt.format.versions import read_sealed
 from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 
 
-def job_of(version: str | None, part: int, count: int, attempt: str | int | None) -> Job | None:
+def job_of(
+    version: str | None, part: int, count: int, attempt: str | int | None
+) -> PartGroup | None:
     """From a user's arguments. A writer that is the only part needs no job."""
     if options.whole("part", part, 0) >= options.whole("parts", count):
         raise UsageError(f"There is no part {part} of {count}. Parts start at 0.")
@@ -28,7 +30,7 @@ def job_of(version: str | None, part: int, count: int, attempt: str | int | None
             "Pass attempt=, the same for all parts and new for each restart.",
             stacklevel=3,
         )
-    return Job(version, str(attempt), int(count))
+    return PartGroup(version, str(attempt), int(count))
 
 
 def _launcher_attempt() -> str:
@@ -45,7 +47,7 @@ def _launcher_attempt() -> str:
     return "+".join(facts)
 
 
-def reopen_part(store: Store, job: Job, part: int, is_repeatable: bool) -> None:
+def reopen_part(store: Store, job: PartGroup, part: int, is_repeatable: bool) -> None:
     """If a part is being run again, its earlier result no longer counts."""
     if not is_repeatable and store.exists(job.record(part)):
         raise StorageError(
@@ -55,14 +57,14 @@ def reopen_part(store: Store, job: Job, part: int, is_repeatable: bool) -> None:
     store.delete(job.record(part))
 
 
-def record_part(store: Store, job: Job, part: int, manifest: Manifest) -> None:
+def record_part(store: Store, job: PartGroup, part: int, manifest: Manifest) -> None:
     noted = msgspec.structs.replace(
         manifest, made_with=manifest.made_with | {"attempt": job.attempt}
     )
     store.put(job.record(part), encode_manifest(noted))
 
 
-def gather_parts(store: Store, job: Job) -> Manifest | None:
+def gather_parts(store: Store, job: PartGroup) -> Manifest | None:
     """The whole, if every part has closed and nobody has committed and cleared them yet."""
     names = [job.record(part) for part in range(job.parts)]
     folder = f"{pending.PARTS}/{job.folder}"
@@ -77,5 +79,5 @@ def gather_parts(store: Store, job: Job) -> Manifest | None:
     return whole
 
 
-def clear_parts(store: Store, job: Job) -> None:
+def clear_parts(store: Store, job: PartGroup) -> None:
     store.delete_all([job.record(part) for part in range(job.parts)])

@@ -27,11 +27,15 @@ class Sweep(msgspec.Struct):
 @dataclass(frozen=True)
 class Target:
     store: Store
-    claims: str | None
+    claims_folder: str | None
     """This writer's folder of claims. The first writer of a dataset needs none."""
 
+    @property
+    def claims(self) -> str | None:
+        return self.claims_folder
+
     def draft(self) -> Draft:
-        return self.store.draft(self.claims or "")
+        return self.store.draft(self.claims_folder or "")
 
     def put(self, name: str, data: bytes) -> None:
         self._claim(name)
@@ -41,10 +45,14 @@ class Target:
         self._claim(name)
         return draft.publish(name)
 
+    def claimed_digests(self) -> set[str]:
+        """The files that this writer still keeps from `gc`."""
+        return set(self.store.child(self.claims_folder).files()) if self.claims_folder else set()
+
     def check_claims(self, names: list[str]) -> set[str]:
         """Check that these files are still claimed, and return the other claims."""
         needed = set(map(digest_of, names))
-        claimed = set(self.store.child(self.claims).files()) if self.claims else needed
+        claimed = self.claimed_digests() if self.claims_folder else needed
         if not claimed >= needed:
             raise StorageError(
                 f"gc took this writer for dead, and removed its files from {self.store.location}."
@@ -54,13 +62,13 @@ class Target:
 
     def release(self) -> None:
         """Give up the claims, once a manifest names the files or nothing ever will."""
-        if self.claims:
-            self.store.clear(self.claims)
+        if self.claims_folder:
+            self.store.clear(self.claims_folder)
 
     def _claim(self, name: str) -> None:
-        if self.claims:
+        if self.claims_folder:
             try:
-                self.store.child(self.claims).put(digest_of(name), b"")
+                self.store.child(self.claims_folder).put(digest_of(name), b"")
             except StorageError as error:
                 raise type(error)(f"Cannot write {self.store.locate(name)}.\n{error}") from None
             while self._is_being_swept(digest_of(name)):
