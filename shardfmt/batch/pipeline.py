@@ -1,9 +1,12 @@
 """A dataset or a mix with a layout and an order: all that streaming needs but ranks and torch."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
+from pyarrow import types as pt
+
 from shardfmt import options
+from shardfmt.batch.columns import TARGETS
 from shardfmt.batch.source import Source
 from shardfmt.errors import UsageError
 from shardfmt.format.combine import common_tokenizer
@@ -15,6 +18,7 @@ from shardfmt.plan.mix import Mix
 from shardfmt.plan.planner import Order
 from shardfmt.plan.state import Identity
 from shardfmt.read.reader import Reader
+from shardfmt.storage.activity import Activity
 
 
 class Pipeline:
@@ -26,12 +30,13 @@ class Pipeline:
         order: Order,
         columns: Iterable[str] | None = None,
     ) -> None:
-        self.is_mix = mix is not None
+        self.is_mix, self.layout, self.readers = mix is not None, layout, readers
         self.names = [reader.store.location for reader in readers]
         common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
         chosen = options.names("columns", columns)
         self.sources = [Source(r, layout, order, _own_columns(r, chosen, readers)) for r in readers]
         self._check_keys(layout)
+        self.keys = self.sources[0].keys
         plans = [source.plan for source in self.sources]
         self.blend = Blend(plans, mix._quotas(plans, self.names) if mix else [plans[0].rows])
         data = [reader.manifest.fingerprint for reader in readers]
@@ -41,6 +46,26 @@ class Pipeline:
             ]
         described = dict.fromkeys(each.described for each in self.sources)
         self.identity = Identity(", ".join(data), ", ".join(described), **vars(order))
+
+    def stream(self, share: Share, activity: Activity, narrow: bool) -> Generator[Any, None, None]:
+        from shardfmt.batch.windows import stream_batches
+
+        return stream_batches(self, share, activity, narrow)
+
+    def random_access(self) -> Any:
+        from shardfmt.batch.scattered import Scattered
+
+        return Scattered(self)
+
+    def warnings(self, share: Share) -> list[str]:
+        message = summary.warning(self.blend, share)
+        return [message] if message else []
+
+    @property
+    def filler_is_ignored(self) -> bool:
+        """Whether a loss leaves out filler, by labels of -100."""
+        is_marked = getattr(self.layout, "mark_filler", False)
+        return all(_is_ignored(source, is_marked) for source in self.sources)
 
     def summary(self, share: Share) -> dict[str, Any]:
         facts = summary.summarise(self.blend, share)
@@ -81,3 +106,14 @@ def _own_columns(
         return None
     elsewhere = {name for other in readers for name in other.schema.names}
     return tuple(name for name in chosen if name in reader.schema.names or name not in elsewhere)
+
+
+def _is_ignored(source: Source, is_marked: bool) -> bool:
+    """Whether a loss leaves out this source's filler, by labels of -100."""
+    if source.columns is None:
+        return False
+    others = source.columns.others
+    targets = [source.reader.schema.field(name).type for name in others if name in TARGETS]
+    if not targets:  # Another column, such as start_positions, may be the target, and is a copy.
+        return "labels" in source.columns.keys or not others
+    return is_marked or all(pt.is_integer(getattr(kind, "value_type", kind)) for kind in targets)
