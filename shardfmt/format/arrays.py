@@ -93,7 +93,9 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
         offsets = to_numpy(array.offsets)
         items = array.values.slice(offsets.item(0), offsets.item(-1) - offsets.item(0))
         return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), items
-    return to_numpy(pc.list_value_length(array)).astype(np.int64), array.flatten()
+    lengths = to_numpy(pc.list_value_length(array)).astype(np.int64)
+    # For lists that are all null, `flatten` builds an empty array, which fails for extension types.
+    return lengths, array.flatten() if lengths.any() else array.values.slice(0, 0)
 
 
 def join_list(kind: pa.DataType, lengths: Array, items: pa.Array, nulls: Array | None) -> pa.Array:
