@@ -1,22 +1,16 @@
 """`convert`: a dataset from files, tables, builders and Hugging Face's datasets."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 import pyarrow as pa
 
-from shardfmt.converters.files.inputs import WHOLE, find_inputs
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.rerun.recipe import Recipe
+from shardfmt.converters.files.inputs import WHOLE
+from shardfmt.converters.options import Options
 from shardfmt.converters.run.job import Job
-from shardfmt.converters.run.order import Order
-from shardfmt.converters.run.schedule import Means
-from shardfmt.converters.run.steps import Steps
-from shardfmt.converters.tokens.tokenize import TokenOptions
 from shardfmt.read.dataset import open as open_dataset
 from shardfmt.storage import Location, open_store
-from shardfmt.write.output import Intent
 from shardfmt.write.shards import SHARD_SIZE
 
 
@@ -25,12 +19,15 @@ def convert(
     out: Location,
     *,
     tokenizer: Any = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     keep_text: bool = False,
     eos_token: str | int | None = None,
     pad_token: str | int | None = None,
-    chat_field: str | None = None,
+    add_bos: bool | None = None,
+    add_eos: bool | None = None,
+    chat_field: str | Sequence[str] | None = None,
     chat_template: Location | None = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None,
     train_on: str = "assistant",
     format: str | None = None,
     header: bool | None = None,
@@ -69,8 +66,14 @@ def convert(
         keep_text: Store the text beside its tokens.
         eos_token: The end token's text or id, in place of the tokeniser's own.
         pad_token: The pad token's text or id. By default the tokeniser's own, else the end token.
+        add_bos: Start each sample with one start token, or add none. By default the tokeniser or
+            the template decides.
+        add_eos: End each text, and a last reply that has no stop token, with one trained end
+            token, or add none. By default texts get one.
         chat_field: Tokenise this field's turns as a chat, in place of a text.
         chat_template: A Jinja file or "chatml", in place of the tokeniser's own.
+        chat_template_kwargs: Variables for the template, as a dict or JSON. A record's own come
+            first.
         train_on: The tokens of a chat that get labels: "assistant" or "all".
         format: Read the files as this, such as "csv", whatever they seem to be.
         header: Whether a CSV file's first row names its columns.
@@ -94,32 +97,9 @@ def convert(
         overwrite: Replace the dataset once the new one is whole; with `version`, only that name.
         progress: Called now and then with the bytes of input done and the bytes in all.
     """
-    tokens = TokenOptions.of(
-        tokenizer=tokenizer,
-        text_field=text_field,
-        keep_text=keep_text,
-        eos_token=eos_token,
-        pad_token=pad_token,
-        chat_field=chat_field,
-        chat_template=chat_template,
-        train_on=train_on,
-    )
-    reading = Reading.of(
-        format=format,
-        header=header,
-        column_names=column_names,
-        delimiter=delimiter,
-        encoding=encoding,
-        text_unit=text_unit,
-        skip_bad_rows=skip_bad_rows,
-    )
-    steps = Steps.of(id_fields, filter, map, columns, schema, skip_bad_rows)
-    intent = Intent.of(version, append, overwrite)
-    order = Order.of(intent, steps, shard_size, validation, deduplicate)
-    means = Means.of(workers, executor, progress)
-    root = open_store(out)
-    inputs = find_inputs(source, root, reading)
-    job = Job(inputs, root, order, Recipe(inputs, tokens, order.settings(reading)))
-    job.run(means)
+    arguments = dict(locals())  # Every other parameter is an option of the same name.
+    del arguments["source"], arguments["out"]
+    job = Job(source, open_store(out), Options(**arguments))
+    job.run()
     opened = {name: open_dataset(out, split=name or None, version=version) for name in job.splits}
     return opened.get(WHOLE, opened)

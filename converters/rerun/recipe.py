@@ -6,18 +6,19 @@ take as they go. A rerun hashes the input again, unless that is large and older 
 
 import dataclasses
 import functools
+import inspect
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import xxhash
 
 from shardfmt.converters.formats.generators import Generated
+from shardfmt.converters.options import Options
 from shardfmt.converters.rerun.code_hash import code_digest
+from shardfmt.converters.rerun.settings import settings_of, tokens_asked
 from shardfmt.converters.source import File, Inputs
 from shardfmt.converters.tokens.tokenize import Tokenizing, TokenOptions
 from shardfmt.errors import StorageError
@@ -30,24 +31,24 @@ _STRETCH_SIZE = 2**23
 _ALWAYS_HASHED = 2**28
 _SAMPLED_FILES, _SAMPLE_SIZE = 4, 2**10
 _ENDING = re.compile(r"\.([A-Za-z]+)(?:\.(?:gz|zst|bz2|xz))?$")
-_TOKENIZER_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 Stretch = tuple[File, int]
 """A file, and where a stretch of it starts."""
 
 
 class Recipe:
-    def __init__(self, inputs: Inputs, tokens: TokenOptions, options: dict[str, Any]) -> None:
-        """`options` are JSON values. Those that are None were not given."""
+    def __init__(self, inputs: Inputs, options: Options) -> None:
         sources = [source for each in inputs.values() for source in each]
-        self._tokens, self._sources = tokens, sources
+        self._options = options
+        given = {n: getattr(options, n) for n in inspect.signature(TokenOptions.of).parameters}
+        self._tokens = TokenOptions.of(**given)
         self._files = [file for source in sources for file in _files_of(source)]
         named = [getattr(source, "class_labels", {}) for source in sources]
         self.class_labels = {column: names for each in named for column, names in each.items()}
         self._is_remote = any(file.store.is_remote for file in self._files)
         built = [source.identity for source in sources if isinstance(source, Generated)]
         outline = {split: list(map(_outline, each)) for split, each in inputs.items()}
-        given = options | {
+        given = settings_of(options) | {
             "input": code_digest(outline, self._samples()),
             "builder": code_digest(built) if built else None,
         }
@@ -64,13 +65,7 @@ class Recipe:
 
     @functools.cached_property
     def tokens_asked(self) -> str | None:
-        """None for a tokeniser that is loaded already."""
-        if not isinstance(self._tokens.tokenizer, str | os.PathLike):
-            return None
-        asked = dict(vars(self._tokens))
-        return code_digest(
-            asked | {n: _by_content(asked[n]) for n in ("tokenizer", "chat_template")}
-        )
+        return tokens_asked(self._options)
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
@@ -149,16 +144,3 @@ def _files_of(source: Any) -> Iterator[File]:
             f for each in dataclasses.fields(source) for f in _files_of(getattr(source, each.name))
         )
         yield from {file.shown: file for file in found}.values()
-
-
-def _by_content(name: Any) -> Any:
-    """A local tokeniser or template as its files' digests; any other as its name."""
-    if name is None or not os.path.exists(path := Path(os.path.expanduser(name))):
-        return name
-    files = (
-        sorted(f for f in path.iterdir() if f.suffix in _TOKENIZER_FILES)
-        if path.is_dir()
-        else [path]
-    )
-    more = sorted(path.glob("additional_chat_templates/*")) if path.is_dir() else []
-    return path.resolve().name, [digest(f.read_bytes()) for f in files + more if f.is_file()]

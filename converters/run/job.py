@@ -10,14 +10,14 @@ from dataclasses import replace
 import xxhash
 
 from shardfmt import __version__, options
-from shardfmt.converters.files.inputs import WHOLE
+from shardfmt.converters.files.inputs import WHOLE, find_inputs
+from shardfmt.converters.options import Options
 from shardfmt.converters.rerun.recipe import Recipe
 from shardfmt.converters.run.commit import Commit
 from shardfmt.converters.run.destination import Destination, is_one_of_many, warn_of_bad_rows
-from shardfmt.converters.run.order import Order
 from shardfmt.converters.run.results import read_result
 from shardfmt.converters.run.rounds import run_rounds
-from shardfmt.converters.run.schedule import Committed, Means, Schedule
+from shardfmt.converters.run.schedule import Committed, Schedule
 from shardfmt.converters.run.splits import refuse_old_splits
 from shardfmt.converters.run.steps import Steps
 from shardfmt.converters.run.units import TRAIN, VALIDATION, Task, cut_units
@@ -37,7 +37,9 @@ _APPENDS = Counter[tuple[int, str, str]]()
 
 
 class Job:
-    def __init__(self, inputs: Inputs, root: Store, order: Order, recipe: Recipe) -> None:
+    def __init__(self, source: object, root: Store, order: Options) -> None:
+        inputs = find_inputs(source, root, order)
+        recipe = Recipe(inputs, order)
         self._root, self._order, self._recipe = root, order, recipe
         self._inputs = _with_train(inputs) if order.validation else inputs
         self.splits = [*self._inputs, *([VALIDATION] if order.validation else [])]
@@ -54,11 +56,11 @@ class Job:
             for split in self.splits
         }
 
-    def run(self, means: Means) -> None:
+    def run(self) -> None:
         intent = self._order.intent
         is_append = intent.append and intent.version is None
         if not self._is_committed():
-            self._work(means)
+            self._work()
         else:
             made = self._destinations[self.splits[0]].made
             self._board(made.tokens if made else None).clear_if_deserted()
@@ -84,13 +86,13 @@ class Job:
 
     def _steps(self) -> Steps:
         """Loads the tokeniser, which a call that finds its work done is spared."""
-        return replace(self._order.steps, tokenizing=self._recipe.tokenizing)
+        return replace(Steps.of(self._order), tokenizing=self._recipe.tokenizing)
 
-    def _work(self, means: Means) -> None:
+    def _work(self) -> None:
         order, board = self._order, self._board(self._recipe.tokens)
         if order.intent.overwrite and not order.intent.adds:
             refuse_old_splits(self._root, self.splits)
-        order.steps.warn_of_state()
+        Steps.of(order).warn_of_state()
         claims = f"{pending.CLAIMS}/{board.name}"
         targets = {split: Target(each.store, claims) for split, each in self._destinations.items()}
         outputs = {split: each.open(targets[split]) for split, each in self._destinations.items()}
@@ -105,7 +107,7 @@ class Job:
         try:
             with (
                 board.joined(),
-                closing(Schedule(task, board, means, sizes, self._is_committed)) as schedule,
+                closing(Schedule(task, board, order, sizes, self._is_committed)) as schedule,
             ):
                 results = run_rounds(schedule, board, units, order.deduplicate)
                 schedule.wait_for_turn("commit")

@@ -5,15 +5,11 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any
 
-from shardfmt import options
+from shardfmt.converters.options import Options
 from shardfmt.converters.run import pool
 from shardfmt.converters.run.units import Task
 from shardfmt.converters.run.worker import Call
-from shardfmt.errors import UsageError
 from shardfmt.write.leases import Board
 
 _ARRIVAL_SECONDS = 5
@@ -25,41 +21,19 @@ class Committed(Exception):
     """Someone else has made the commit, so nothing is left to do."""
 
 
-@dataclass(frozen=True)
-class Means:
-    """Where a user wants the work done, and who is to hear of it."""
-
-    workers: int | None
-    executor: Executor | None
-    progress: Callable[[int, int], None] | None
-
-    @classmethod
-    def of(cls, workers: Any, executor: Any, progress: Any) -> "Means":
-        """From users' arguments."""
-        if hasattr(executor, "get_executor"):  # A Dask client, whose own futures are not standard.
-            executor = executor.get_executor()
-        if executor is not None and not hasattr(executor, "submit"):
-            raise UsageError(
-                f"executor must be a concurrent.futures.Executor, not {executor!r:.80}."
-            )
-        return cls(
-            None if workers is None else options.whole("workers", workers), executor, progress
-        )
-
-
 class Schedule:
     def __init__(
         self,
         task: Task,
         board: Board,
-        means: Means,
+        options: Options,
         sizes: Mapping[str, float],
         is_committed: Callable[[], bool],
     ) -> None:
         """`sizes` are those of the tasks that the progress counts."""
-        self._board, self._means, self._is_committed = board, means, is_committed
-        self._meter = _Meter(sizes, means.progress)
-        self._pool = pool.Pool(task, means.executor, self._meter.advance)
+        self._board, self._options, self._is_committed = board, options, is_committed
+        self._meter = _Meter(sizes, options.progress)
+        self._pool = pool.Pool(task, options.executor, self._meter.advance)
         self._start = time.monotonic()
 
     def run(self, calls: list[Call]) -> None:
@@ -113,7 +87,7 @@ class Schedule:
         return name
 
     def _limit(self) -> int:
-        workers, executor = self._means.workers, self._means.executor
+        workers, executor = self._options.workers, self._options.executor
         if executor:
             return workers or 2 * getattr(executor, "_max_workers", _MOST_SUBMITTED // 2)
         if multiprocessing.current_process().daemon:  # Such a process may not have children.

@@ -18,7 +18,7 @@ from shardfmt.format.to_python import to_python
 _LIST = re.compile(r"list<(.+)>(?:\[(\d{1,9})\])?")
 
 
-def fields_of(schema: Any) -> tuple[pa.Field, ...]:
+def schema_of(schema: Any) -> pa.Schema:
     """From a user's argument: an Arrow schema, or a dict from names to types or their names."""
     if isinstance(schema, Mapping) and all(isinstance(name, str) for name in schema):
         schema = pa.schema((name, _type_of(name, kind)) for name, kind in schema.items())
@@ -27,7 +27,7 @@ def fields_of(schema: Any) -> tuple[pa.Field, ...]:
             f"schema must be a pyarrow.Schema or a dict from names to types, not {schema!r:.80}."
         )
     fields = (field for field in schema if field.name != types.ID)
-    return tuple(pa.field(f.name, types.storable(f.type), f.nullable) for f in fields)
+    return pa.schema(pa.field(f.name, types.storable(f.type), f.nullable) for f in fields)
 
 
 def with_types(samples: pa.StructArray, fields: tuple[pa.Field, ...]) -> pa.StructArray:

@@ -13,16 +13,16 @@ import pyarrow as pa
 
 from shardfmt import options
 from shardfmt.converters.rerun.code_hash import state_of
-from shardfmt.converters.run.schema import fields_of, with_types
+from shardfmt.converters.run.schema import with_types
 from shardfmt.converters.source import BadRow, Chunk
 from shardfmt.converters.tokens.tokenize import Tokenizing
-from shardfmt.converters.user_code import explained, function_of
+from shardfmt.converters.user_code import explained
 from shardfmt.errors import InputError, RecordError
 from shardfmt.format import arrays
 from shardfmt.format.from_python import from_records, from_values
 from shardfmt.format.to_python import to_python
 from shardfmt.format.types import ID, LOSS_MASK
-from shardfmt.write.samples import id_field_names, with_ids
+from shardfmt.write.samples import with_ids
 from shardfmt.write.snapshot import snapshot
 
 Record = dict[str, Any]
@@ -41,18 +41,8 @@ class Steps:
     tokenizing: Tokenizing | None = None
 
     @classmethod
-    def of(
-        cls, id_fields: Any, filter: Any, map: Any, columns: Any, schema: Any, skip_bad_rows: bool
-    ) -> "Steps":
-        """From users' arguments."""
-        return cls(
-            id_field_names(id_fields),
-            function_of("filter", filter),
-            function_of("map", map),
-            options.names("columns", columns),
-            () if schema is None else fields_of(schema),
-            skip_bad_rows,
-        )
+    def of(cls, o: Any) -> "Steps":
+        return cls(o.id_fields, o.filter, o.map, o.columns, tuple(o.schema or ()), o.skip_bad_rows)
 
     @property
     def made(self) -> set[str]:

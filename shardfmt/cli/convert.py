@@ -25,7 +25,7 @@ def convert(
         Option(metavar="NAME", help="A Hugging Face name or folder, or the built-in 'bytes'."),
     ] = None,
     text_field: Annotated[
-        str | None, Option(metavar="FIELD", help="The field to tokenise.  [default: text]")
+        list[str] | None, Option(metavar="FIELD", help="The field to tokenise.  [default: text]")
     ] = None,
     keep_text: Annotated[
         bool, Option("--keep-text", help="Store the text beside its tokens.")
@@ -36,12 +36,36 @@ def convert(
     pad_token: Annotated[
         str | None, Option(metavar="TOKEN", help="The token to pad with: text or id.")
     ] = None,
+    add_bos: Annotated[
+        bool | None,
+        Option(
+            "--add-bos/--no-add-bos",
+            help="Start each sample with one start token, or add none.  "
+            "[default: as the tokeniser or template does]",
+        ),
+    ] = None,
+    add_eos: Annotated[
+        bool | None,
+        Option(
+            "--add-eos/--no-add-eos",
+            help="End each text, or a last reply that has no stop token, with one trained end "
+            "token; or add none.  [default: texts get one]",
+        ),
+    ] = None,
     chat_field: Annotated[
-        str | None, Option(metavar="FIELD", help="Tokenise this field's turns as a chat.")
+        list[str] | None, Option(metavar="FIELD", help="Tokenise this field's turns as a chat.")
     ] = None,
     chat_template: Annotated[
         str | None,
         Option(metavar="FILE", help="A Jinja file, or 'chatml'.  [default: the tokeniser's own]"),
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None,
+        Option(
+            metavar="JSON",
+            help="""Variables for the chat template, such as '{"enable_thinking": false}'. """
+            "A record's own come first.",
+        ),
     ] = None,
     train_on: Annotated[
         str, Option(metavar="WHAT", help="The tokens of a chat that get labels: assistant or all.")
@@ -123,12 +147,15 @@ def convert(
             sources,
             out,
             tokenizer=tokenizer,
-            text_field=text_field,
+            text_field=text_field or None,
             keep_text=keep_text,
             eos_token=_token(eos_token),
             pad_token=_token(pad_token),
-            chat_field=chat_field,
+            add_bos=add_bos,
+            add_eos=add_eos,
+            chat_field=chat_field or None,
             chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
             train_on=train_on,
             format=format,
             header=header,
