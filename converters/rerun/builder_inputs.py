@@ -63,3 +63,6 @@ def _files_below(top: str, output: Path | None) -> Iterator[tuple[str, str, os.s
         for name in sorted(names):
             if not name.startswith(".") and os.path.isfile(path := os.path.join(folder, name)):
                 yield path, os.path.relpath(path, top), os.stat(path)
+
+
+BuilderFiles = Watched

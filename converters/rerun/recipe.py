@@ -46,7 +46,11 @@ class Recipe:
         named = [getattr(source, "class_labels", {}) for source in sources]
         self.class_labels = {column: names for each in named for column, names in each.items()}
         self._is_remote = any(file.store.is_remote for file in self._files)
-        built = [source.identity for source in sources if isinstance(source, Generated)]
+        built = [
+            source.identity or code_digest(source.code, source.units)
+            for source in sources
+            if isinstance(source, Generated)
+        ]
         outline = {split: list(map(_outline, each)) for split, each in inputs.items()}
         given = settings_of(options) | {
             "input": code_digest(outline, self._samples()),
@@ -129,7 +133,7 @@ def _outline(source: Any) -> Any:
     """A file's ending can decide how it is read. The rest of its name cannot."""
     files = [(file.size, _ENDING.findall(file.shown)) for file in _files_of(source)]
     if isinstance(source, Generated):
-        return files + source.watched.listing
+        return files + (getattr(source, "files", None) or source.watched).listing
     return files or source.identity
 
 
@@ -138,7 +142,7 @@ def _files_of(source: Any) -> Iterator[File]:
     if isinstance(source, File):
         yield source
     elif isinstance(source, Generated):
-        yield from source.watched.files
+        yield from (getattr(source, "files", None) or source.watched).files
     elif dataclasses.is_dataclass(source):
         found = (
             f for each in dataclasses.fields(source) for f in _files_of(getattr(source, each.name))
