@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardfmt.converters.tokens.encoder import encoder_of
+from shardfmt.converters.tokens.encoder import Encoder
 from shardfmt.converters.tokens.vocabulary import BYTES_EOS, BYTES_PAD, COLUMN, Vocabulary
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Flags
@@ -17,6 +17,8 @@ _CONTEXT = 4
 
 
 class Decoder:
+    """Turns ids into text with the tokeniser that made a dataset."""
+
     def __init__(self, facts: Tokenizer | None, name: str | None) -> None:
         """`facts` are the manifest's, and `name` is the user's choice of tokeniser."""
         self.column = facts.column if facts else COLUMN
@@ -34,8 +36,8 @@ class Decoder:
                 f"{name or facts.name} has another vocabulary than the {facts.name} that the "
                 f"dataset was tokenised with.\n{_ADVICE}"
             )
-        self._definition = vocabulary.definition
-        ids = [BYTES_PAD] if self._definition is None else encoder_of(self._definition).ids.values()
+        self._encoder = vocabulary.encoder
+        ids = self._encoder.ids.values() if isinstance(self._encoder, Encoder) else [BYTES_PAD]
         self._size = max(ids) + 1
 
     def stretches(self, ids: Array, mask: Flags) -> Iterator[tuple[str, bool]]:
@@ -50,8 +52,7 @@ class Decoder:
             yield text[len(context) :] if joins else self._decode(ids[start:stop]), mask[start]
 
     def _decode(self, ids: Array) -> str:
-        if self._definition is not None:
-            reference = encoder_of(self._definition).reference
-            return str(reference.decode(ids.tolist(), skip_special_tokens=False))
+        if isinstance(self._encoder, Encoder):
+            return str(self._encoder.reference.decode(ids.tolist(), skip_special_tokens=False))
         names = {BYTES_EOS: b"<eos>", BYTES_PAD: b"<pad>"}
         return b"".join(names.get(n) or bytes([n]) for n in ids.tolist()).decode(errors="replace")

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.converters.tokens.words import Tokens, WordCache, keeps_words_apart, steps_of, utf8_of
-from shardfmt.format import arrays
+from shardfmt.converters.tokens.flat import Tokens, text_array, utf8_of
+from shardfmt.converters.tokens.word_cache import WordCache, keeps_words_apart, steps_of
 
 _Route = Callable[[pa.Array], Tokens]
 
@@ -39,10 +39,11 @@ class ByteEncoder:
 class Encoder:
     """Encodes without the special tokens that the tokeniser would put around a text."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, splits_specials: bool = False) -> None:
         import tokenizers
 
         self.reference = tokenizers.Tokenizer.from_str(definition)
+        self.reference.encode_special_tokens = splits_specials
         self._definition = definition
         self._seen = 0
         self._has_taken_shortcut = False
@@ -114,15 +115,8 @@ class Encoder:
 
 
 @functools.lru_cache(maxsize=1)
-def encoder_of(definition: str) -> Encoder:
-    return Encoder(definition)
-
-
-def text_array(texts: list[str]) -> pa.Array:
-    # Not `pa.array`: its first call imports pandas, which takes a third of a second.
-    encoded = [text.encode() for text in texts]
-    offsets = arrays.offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-    return arrays.binary(offsets, pa.py_buffer(b"".join(encoded))).view(pa.large_string())
+def encoder_of(definition: str, splits_specials: bool) -> Encoder:
+    return Encoder(definition, splits_specials)
 
 
 def _sample(text: str) -> str:

@@ -19,6 +19,8 @@ BYTES_EOS, BYTES_PAD = 256, 257
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokeniser, with all that Hugging Face keeps beside it."""
+
     name: str
     definition: str | None
     """A `tokenizers` tokeniser as JSON; None for the built-in `bytes`."""
@@ -27,6 +29,12 @@ class Vocabulary:
     tokens: dict[str, Any] = field(default_factory=dict)
     """The texts of the special tokens by role, such as `bos_token`."""
     chat_template: str | dict[str, str] | None = None
+    unknown_id: int | None = None
+    """The token that stands for text which the vocabulary cannot spell."""
+    splits_specials: bool = False
+    """Whether a special token's text is encoded like any other text."""
+    sanitizes_chats: bool = False
+    """Whether transformers would encode it so inside a chat's turns."""
 
     @classmethod
     def load(cls, tokenizer: Any) -> "Vocabulary":
@@ -53,24 +61,31 @@ class Vocabulary:
             pad_id=getattr(tokenizer, "pad_token_id", None),
             tokens=dict(getattr(tokenizer, "special_tokens_map", {})),
             chat_template=getattr(tokenizer, "chat_template", None),
+            unknown_id=_unknown_id(backend, parts["model"]),
+            splits_specials=bool(
+                getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens)
+            ),
+            sanitizes_chats=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
         )
 
     @property
     def encoder(self) -> Encoder | ByteEncoder:
-        return ByteEncoder() if self.definition is None else encoder_of(self.definition)
+        if self.definition is None:
+            return ByteEncoder()
+        return encoder_of(self.definition, self.splits_specials)
 
     def fingerprint(self) -> str:
         """Covers what each id means, which is what datasets must share to be used together."""
-        if self.definition is None:
+        if isinstance(encoder := self.encoder, ByteEncoder):
             return digest(b'"bytes"')
-        ids = encoder_of(self.definition).ids
+        ids = encoder.ids
         return digest(json.dumps({token: ids[token] for token in sorted(ids)}).encode())
 
     def facts(self, eos: str | int | None, pad: str | int | None) -> Tokenizer:
         """`eos` and `pad` are the user's choices, in place of the tokeniser's own."""
         ids = {chr(code): code for code in range(128)} | {"": BYTES_PAD}
-        if self.definition is not None:
-            ids = encoder_of(self.definition).ids
+        if isinstance(encoder := self.encoder, Encoder):
+            ids = encoder.ids
         size = max(ids.values()) + 1
 
         def token_id(option: str, token: str | int | None, *own: int | None) -> int | None:
@@ -99,25 +114,48 @@ class Vocabulary:
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokeniser puts before and after a text."""
-        if self.definition is None:
+        if isinstance(encoder := self.encoder, ByteEncoder):
             return [], []
-        encoder = encoder_of(self.definition)
         for text in ("a", *encoder.ids):
             probe = encoder.reference.encode(text)
             if own := [n for n, added in enumerate(probe.special_tokens_mask) if not added]:
                 return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         return [], []
 
+    def bos_id(self) -> int | None:
+        """The start token: the one that the tokeniser names, or else puts before a text."""
+        if isinstance(encoder := self.encoder, Encoder) and "bos_token" in self.tokens:
+            return encoder.ids.get(str(self.tokens["bos_token"]))
+        return next(iter(self.frame()[0]), None)
+
+    def required_bos_id(self) -> int:
+        if (found := self.bos_id()) is None:
+            raise UsageError(f"{self.name} has no start token. Leave out --add-bos (add_bos=).")
+        return found
+
     def text_of(self, token: int) -> str | None:
-        if self.definition is None:
+        if isinstance(encoder := self.encoder, ByteEncoder):
             return chr(token) if token < 128 else None
-        return str(encoder_of(self.definition).reference.id_to_token(token))
+        return str(encoder.reference.id_to_token(token))
 
     def specials(self) -> list[str]:
-        if self.definition is None:
+        """The texts of all special tokens."""
+        if isinstance(encoder := self.encoder, ByteEncoder):
             return []
-        added = encoder_of(self.definition).reference.get_added_tokens_decoder()
+        added = encoder.reference.get_added_tokens_decoder()
         return [token.content for _, token in sorted(added.items()) if token.special]
+
+
+class _Model(msgspec.Struct):
+    """Unigram models give their unknown token's id, and the others its text."""
+
+    unk_id: int | None = None
+    unk_token: str | None = None
+
+
+def _unknown_id(backend: Any, model: msgspec.Raw) -> int | None:
+    named = msgspec.json.decode(model, type=_Model)
+    return backend.token_to_id(named.unk_token) if named.unk_token else named.unk_id
 
 
 def _load(name: str) -> Any:

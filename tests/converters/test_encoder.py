@@ -6,8 +6,9 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 
-from shardfmt.converters.tokens import encoder, words
-from shardfmt.converters.tokens.encoder import Encoder, text_array
+from shardfmt.converters.tokens import encoder, word_cache
+from shardfmt.converters.tokens.encoder import Encoder
+from shardfmt.converters.tokens.flat import text_array
 
 BITS = [
     *" " * 6,
@@ -54,12 +55,12 @@ def no_fastokens(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastokens", None)
 
 
-@pytest.mark.parametrize("pattern", [None, "digits", *sorted(words._PATTERNS)])
+@pytest.mark.parametrize("pattern", [None, "digits", *sorted(word_cache._PATTERNS)])
 def test_cached_words_give_the_references_ids(pattern, no_fastokens, monkeypatch):
-    monkeypatch.setattr(words, "_MOST_WORDS", 2500)
+    monkeypatch.setattr(word_cache, "_MOST_WORDS", 2500)
     steps = [pre_tokenizers.Digits(individual_digits=True)] if pattern else []
     backend = trained(*steps) if pattern in (None, "digits") else split_by(pattern)
-    assert isinstance(assert_same_ids(backend)._shortcut.__self__, words.WordCache)
+    assert isinstance(assert_same_ids(backend)._shortcut.__self__, word_cache.WordCache)
 
 
 def test_words_are_not_cached_where_cuts_could_change_the_ids(no_fastokens, monkeypatch):
@@ -76,7 +77,7 @@ def test_words_are_not_cached_where_cuts_could_change_the_ids(no_fastokens, monk
 
 def test_fastokens_gives_the_references_ids():
     pytest.importorskip("fastokens")
-    for backend in (trained(), split_by(max(words._PATTERNS))):
+    for backend in (trained(), split_by(max(word_cache._PATTERNS))):
         assert assert_same_ids(backend)._shortcut.func.__name__ == "_by_fastokens"
     assert_same_ids(trained(pre_tokenizers.Digits(individual_digits=True)))
 

@@ -16,13 +16,11 @@ from shardfmt.converters.tokens.chat.mask import masked_tokens
 from shardfmt.converters.tokens.chat.spans import Renderer
 from shardfmt.converters.tokens.chat.template import Template, variables_of
 from shardfmt.converters.tokens.chat.turns import Chat, as_written, chat_of
-from shardfmt.converters.tokens.encoder import text_array
+from shardfmt.converters.tokens.content import Encoded, stored_form
+from shardfmt.converters.tokens.flat import text_array
 from shardfmt.converters.tokens.vocabulary import Vocabulary
-from shardfmt.converters.tokens.words import Tokens
 from shardfmt.errors import RecordError, UsageError
-from shardfmt.format.arrays import Flags
 from shardfmt.format.checksums import digest
-from shardfmt.format.manifest import Tokenizer
 
 _CHATML = r"""
 {%- if tools %}
@@ -76,16 +74,15 @@ class Chats:
     """Not in the identity, or a finished conversion would be out of date at midnight."""
 
     @classmethod
-    def of(
-        cls, name: str, given: Any, train_on: str, vocabulary: Vocabulary, facts: Tokenizer
-    ) -> "Chats":
+    def of(cls, name: str, asked: Any, vocabulary: Vocabulary, eos_id: int) -> "Chats":
+        given, train_on = asked.chat_template, asked.train_on
         place, sources = _templates(given, vocabulary)
         used = set().union(*(variables_of(source, place) for source in sources.values()))
         tokens = {k: tuple(v) if type(v) is list else str(v) for k, v in vocabulary.tokens.items()}
-        eos = vocabulary.text_of(facts.eos_id)
+        eos = vocabulary.text_of(eos_id)
         if eos is None and "eos_token" in used:
             raise UsageError(
-                f"{place} writes eos_token, but the end token of {facts.name} has no text. "
+                f"{place} writes eos_token, but the end token of {vocabulary.name} has no text. "
                 "Pass one that has as --eos-token (eos_token=)."
             )
         tokens |= {"eos_token": eos} if eos else {}
@@ -111,12 +108,17 @@ class Chats:
         template = digest(json.dumps(self.sources, sort_keys=True).encode())
         return {"chat_field": self.chat_field, "chat_template": template, "train_on": self.train_on}
 
+    @property
+    def stored_form(self) -> str:
+        names = "chat_field", "train_on", "sources", "tokens", "specials", "takes_tools", "pinned"
+        return stored_form("Chats", {name: getattr(self, name) for name in names})
+
     def encode(
         self,
         vocabulary: Vocabulary,
         fields: dict[str, pa.Array],
         originals: Sequence[Mapping[str, Any]] | None,
-    ) -> tuple[Tokens, Flags | None]:
+    ) -> Encoded:
         count = len(fields[self.chat_field])
 
         def column(name: str) -> list[Any]:
@@ -135,10 +137,10 @@ class Chats:
             texts.append(text)
             edges.append(its_edges)
         if self.train_on == "all":
-            return vocabulary.encoder.encode(text_array(texts)), None
+            return Encoded(vocabulary.encoder.encode(text_array(texts)), None, [])
         if not texts:
-            return vocabulary.encoder.encode(text_array([])), np.zeros(0, bool)
-        return masked_tokens(vocabulary.encoder, texts, edges)
+            return Encoded(vocabulary.encoder.encode(text_array([])), np.zeros(0, bool), [])
+        return Encoded(*masked_tokens(vocabulary.encoder, texts, edges), [])
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         name = "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder, text_array
-from shardfmt.converters.tokens.words import Tokens, utf8_of
+from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder
+from shardfmt.converters.tokens.flat import Tokens, text_array, utf8_of
+from shardfmt.converters.tokens.long_texts import encode_in_pieces
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Array, Flags, Ints
 
@@ -28,7 +29,7 @@ def masked_tokens(
         tokens = Tokens(np.array([len(each) for each in ids]), np.concatenate(ids))
         return tokens, np.concatenate(masks)
     array = text_array(list(texts))
-    tokens, (offsets, data) = encoder.encode(array), utf8_of(array)
+    tokens, (offsets, data) = encode_in_pieces(encoder, array), utf8_of(array)
     parts = []
     bounds = zip(pairwise(offsets), pairwise(arrays.offsets_of(tokens.lengths)), strict=True)
     for text, its_edges, (in_data, in_ids) in zip(texts, edges, bounds, strict=True):

@@ -8,11 +8,12 @@ of letters or digits. A text that is cut at such places keeps its ids.
 import string
 from collections.abc import Callable
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardfmt.converters.tokens.flat import Tokens, utf8_of
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Array, Ints
 
@@ -37,21 +38,6 @@ _PATTERNS = {
     for digits in (r"\p{N}", r"\p{N}{1,3}")
     for breaks in (r"[\r\n]*", r"[\r\n/]*")
 }
-
-
-class Tokens(NamedTuple):
-    lengths: Ints
-    ids: Array
-
-
-def utf8_of(texts: pa.Array) -> tuple[Ints, Array]:
-    """Where each text starts and the last one ends, and the bytes of them all."""
-    if not len(texts):
-        return np.zeros(1, np.int64), np.zeros(0, np.uint8)
-    texts = texts.cast(pa.large_string())
-    _, offsets, data = texts.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
-    return ends - ends[0], np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
 
 
 def steps_of(settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -82,6 +68,8 @@ def _is_known(step: dict[str, Any]) -> bool:
 
 
 class WordCache:
+    """Cuts texts into words, and asks `encode` only for the words that it has not seen."""
+
     def __init__(self, encode: Callable[[pa.Array], Tokens], added: list[str]) -> None:
         self._encode = encode
         self._rules = _rules([token.encode() for token in added])

@@ -1,0 +1,42 @@
+"""Putting start and end tokens around samples."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfmt.converters.tokens.flat import Tokens
+from shardfmt.format.arrays import Flags
+
+
+class End(NamedTuple):
+    """A token to add at one end of some samples."""
+
+    token: int
+    wanted: Flags | bool = True
+    """For each sample, or for all."""
+
+
+def with_ends(
+    tokens: Tokens, mask: Flags | None, before: Sequence[End], after: Sequence[End]
+) -> tuple[Tokens, Flags | None]:
+    """The tokens and their mask, in which what is added after a sample is trained on."""
+    lengths, ends = tokens.lengths, [*before, *after]
+    if not ends:
+        return tokens, mask
+    stops = lengths.cumsum()
+    wanted = np.column_stack([np.broadcast_to(end.wanted, len(lengths)) for end in ends])
+    places = np.column_stack([stops - lengths] * len(before) + [stops] * len(after))[wanted]
+    which = np.nonzero(wanted)[1]
+    added = np.array([end.token for end in ends], np.uint32)[which]
+    ids = np.insert(tokens.ids.astype(np.uint32, copy=False), places, added)
+    if mask is not None:
+        mask = np.insert(mask, places, which >= len(before))
+    return Tokens(lengths + wanted.sum(axis=1), ids), mask
+
+
+def without_first(tokens: Tokens, mask: Flags | None, rows: Flags) -> tuple[Tokens, Flags | None]:
+    """The tokens and their mask, less the first token of these samples."""
+    places = (tokens.lengths.cumsum() - tokens.lengths)[rows]
+    shorter = Tokens(tokens.lengths - rows, np.delete(tokens.ids, places))
+    return shorter, None if mask is None else np.delete(mask, places)

@@ -1,0 +1,93 @@
+"""Encoding texts of any length in bounded memory.
+
+`tokenizers` needs over 100 bytes for each byte that it is given at once. So texts go to it in small
+groups, and a long text in pieces. Each piece is encoded behind the end of the one before it, which
+shows whether the cut between them leaves the ids as they are.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder
+from shardfmt.converters.tokens.flat import Tokens, text_array, utf8_of
+from shardfmt.errors import RecordError
+from shardfmt.format import shard
+from shardfmt.format.arrays import Array
+
+_PIECE_SIZE = 2**20
+_CONTEXT = 1024
+"""How many bytes on each side of a cut are taken to decide the tokens there."""
+_TRIES = 32
+_WORD_END = re.compile(rb"(?<=[0-9A-Za-z\x80-\xff])[ \n]")
+
+
+def encode_in_pieces(encoder: Encoder | ByteEncoder, texts: pa.Array) -> Tokens:
+    """Raises `RecordError` as soon as a text is known to have too many tokens for a sample."""
+    offsets, data = utf8_of(texts)
+    sizes = np.diff(offsets)
+    if isinstance(encoder, ByteEncoder):
+        _check_count(int(sizes.max(initial=0)), int(sizes.argmax()) if len(sizes) else 0)
+        return encoder.encode(texts)
+    long = np.flatnonzero(sizes > _PIECE_SIZE)
+    group_starts = np.flatnonzero(np.diff(offsets[:-1] // _PIECE_SIZE)) + 1
+    groups = []
+    for start, stop in pairwise(sorted({0, *group_starts, *long, *(long + 1), len(texts)})):
+        if sizes[start] > _PIECE_SIZE:
+            utf8 = data[offsets[start] : offsets[stop]].data
+            groups.append(_encode_long(encoder, utf8, int(start)))
+        else:
+            groups.append(encoder.encode(texts[start:stop]))
+    if len(groups) < 2:
+        return groups[0] if groups else encoder.encode(texts)
+    return Tokens(*map(np.concatenate, zip(*groups, strict=True)))
+
+
+def _check_count(tokens: int, row: int) -> None:
+    most = shard.MAX_SAMPLE_SIZE // 8
+    if tokens >= most:
+        raise RecordError(
+            f"the text has {most:,} tokens or more, which is too many for one sample. "
+            "Split it into several records.",
+            row,
+        )
+
+
+def _encode_long(encoder: Encoder, utf8: memoryview, row: int) -> Tokens:
+    pieces, count = [], 0
+    for ids in _pieces(encoder, utf8):
+        pieces.append(ids)
+        count += len(ids)
+        _check_count(count, row)
+    return Tokens(np.array([count]), np.concatenate(pieces))
+
+
+def _pieces(encoder: Encoder, utf8: memoryview) -> Iterator[Array]:
+    """The text's ids, piece by piece. A piece grows until it can be cut."""
+
+    def ids_of(start: int, stop: int) -> Array:
+        # Where a bound lies inside a character, that character is left out.
+        return encoder.encode(text_array([str(utf8[start:stop], "utf-8", "ignore")])).ids
+
+    start = context_length = 0
+    for near in range(_PIECE_SIZE, len(utf8) - 2 * _CONTEXT, _PIECE_SIZE):
+        for cut in _cuts_near(utf8, near):
+            context = ids_of(cut - _CONTEXT, cut)
+            if np.array_equal(context, ids_of(cut - _CONTEXT, cut + _CONTEXT)[: len(context)]):
+                ids = ids_of(start, cut)[context_length:]
+                # A run such as "aaaa" is cut into tokens from its start, which may be far away.
+                if np.array_equal(ids[-2:], context[-2:]):
+                    yield ids
+                    start, context_length = cut - _CONTEXT, len(context)
+                break
+    yield ids_of(start, len(utf8))[context_length:]
+
+
+def _cuts_near(utf8: memoryview, near: int) -> Iterator[int]:
+    """Places to try: the ends of words, and then the starts of any characters."""
+    word_ends = (found.start() for found in _WORD_END.finditer(utf8, near, near + _CONTEXT))
+    characters = (at for at in range(near, near + _CONTEXT) if utf8[at] & 0xC0 != 0x80)
+    return chain(islice(word_ends, _TRIES), islice(characters, _TRIES))
