@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from shardfmt.converters.tokens.findings import Finding
+from shardfmt.converters.findings import Finding
 from shardfmt.converters.tokens.flat import Tokens
 from shardfmt.converters.tokens.vocabulary import Vocabulary
 from shardfmt.format.arrays import Flags

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.converters.tokens import findings
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.options import Options
 from shardfmt.converters.tokens.content import Encoded, Originals, stored_form
 from shardfmt.converters.tokens.ends import End, with_ends
 from shardfmt.converters.tokens.flat import text_array
@@ -15,6 +16,15 @@ from shardfmt.converters.tokens.vocabulary import Vocabulary
 from shardfmt.errors import RecordError
 from shardfmt.format import types
 from shardfmt.format.to_python import to_python
+
+_DOUBLED_START = Finding(
+    "with the start token twice",
+    "The text already starts with it. Pass --add-bos (add_bos=True) to have it just once.",
+)
+_DOUBLED_END = Finding(
+    "with the end token twice",
+    "The text already ends with it. Pass --add-eos (add_eos=True) to have it just once.",
+)
 
 
 @dataclass(frozen=True)
@@ -28,14 +38,8 @@ class Texts:
     add_eos: bool | None
 
     @classmethod
-    def of(
-        cls,
-        text_field: str,
-        vocabulary: Vocabulary,
-        eos_id: int,
-        add_bos: bool | None,
-        add_eos: bool | None,
-    ) -> "Texts":
+    def of(cls, text_field: str, options: Options, vocabulary: Vocabulary, eos_id: int) -> "Texts":
+        add_bos, add_eos = options.add_bos, options.add_eos
         before, after = vocabulary.frame()
         if add_bos is False:
             before = []
@@ -71,8 +75,8 @@ class Texts:
         before, after = list(map(End, self.before)), list(map(End, self.after))
         found = []
         for ends, has_already, just_once, doubled in (
-            (before, tokens.start_with, self.add_bos, findings.DOUBLED_START),
-            (after, tokens.end_with, self.add_eos, findings.DOUBLED_END),
+            (before, tokens.start_with, self.add_bos, _DOUBLED_START),
+            (after, tokens.end_with, self.add_eos, _DOUBLED_END),
         ):
             if ends and just_once:
                 ends[-1] = End(ends[-1].token, ~has_already(ends[-1].token))
