@@ -1,0 +1,2 @@
+def upper(record):
+    return {"text": record["text"].upper()}
