@@ -1,34 +1,78 @@
-"""Runs every check of `checks/` under torchrun, in one job, as the imports take most of the time.
+"""Runs checks of `checks/` on each number of processes, and writes down how each one ended.
+
+    python job.py FOLDER PLAN
+
+PLAN is a JSON list of pairs: a number of processes, and the checks to run on them. Imports take
+most of the time, so they are made once, and every process is forked from them.
 
 A check gathers what the ranks saw before it asserts, so that they fail together.
 """
 
+import gc
 import importlib
 import json
+import multiprocessing
 import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 
-def main(folder, *names):
+def find(name):
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"tests.integrations.checks.{module}"), function)
+
+
+def run_checks(folder, names):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    failures = {}
+    report, failures = folder / f"{dist.get_rank()}-of-{dist.get_world_size()}.json", {}
     for name in names:
-        module, function = name.split(".")
-        check = getattr(importlib.import_module(f"tests.integrations.checks.{module}"), function)
         try:
-            check(Path(folder, name))
+            find(name)(folder / name)
             failures[name] = ""
         except BaseException:  # `pytest.raises` fails with no Exception.
             failures[name] = traceback.format_exc()
-        Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(failures))
+        report.write_text(json.dumps(failures))
+    # Only once the models are gone. If DDP is the last to hold a gloo group, freeing it can hang.
+    gc.collect()
+    dist.destroy_process_group()
+
+
+def torchrun(processes, *arguments):
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=processes,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        run_id="checks",
+        max_restarts=0,
+        start_method="fork",
+    )
+    elastic_launch(config, run_checks)(*arguments)
+
+
+def main(folder, plan):
+    gc.disable()  # Collecting garbage among the imports' objects would outlast most checks.
+    for module in ("bert.modeling_bert", "llama.modeling_llama"):
+        importlib.import_module(f"transformers.models.{module}")
+    for _, names in plan:
+        for name in names:
+            find(name)
+    gc.freeze()
+    gc.enable()
+    for processes, names in plan:
+        launcher = multiprocessing.get_context("fork").Process(
+            target=torchrun, args=(processes, folder, names)
+        )
+        launcher.start()
+        launcher.join()
 
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[2]))
-    main(*sys.argv[1:])
-    # Only once the model is gone. If DDP is the last to hold a gloo group, freeing it can hang.
-    dist.destroy_process_group()
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,36 +1,70 @@
+"""Each function `check_*` of `checks/` as a test: `pytest -k NAME` selects it.
+
+The selected checks run together in one job, whichever test or xdist worker asks first.
+"""
+
 import json
 import re
 from pathlib import Path
 
-from tests.models.launch import forked_torchrun
+import pytest
+from filelock import FileLock
+
+from tests.support import python
 
 HERE = Path(__file__).parent
-IMPORTS = [
-    "transformers.trainer",
-    "transformers.models.bert.modeling_bert",
-    "transformers.models.llama.modeling_llama",
+PROCESSES = {
+    "alone": [1],
+    "filler": [2],
+    "hugging_face": [2],
+    "loops": [2],
+    "meshes": [2],
+    "refusals": [2],
+    "spoiling": [1],
+}
+"""For each module of checks, the numbers of processes that it runs on, in turn."""
+
+# Read as text, so that collecting the tests imports no trainer.
+CHECKS = [
+    f"{path.stem}.{name}"
+    for path in sorted(HERE.glob("checks/*.py"))
+    for name in re.findall(r"^def (check_\w+)", path.read_text("utf-8"), re.MULTILINE)
 ]
 
 
-def run_checks(folder, ranks, *modules, imports=()):
-    names = [
-        f"{module}.{name}"
-        for module in modules
-        for name in re.findall(
-            r"^def (check_\w+)", (HERE / f"checks/{module}.py").read_text(), re.M
-        )
+def processes_of(check):
+    return PROCESSES[check.split(".")[0]]
+
+
+@pytest.fixture(scope="session")
+def job(request, tmp_path_factory):
+    """The folder of the finished job."""
+    selected = [
+        item.callspec.params["check"]
+        for item in request.session.items
+        if getattr(item, "function", None) is test_check
     ]
-    forked_torchrun(ranks, HERE / "job.py", folder, *names, imports=[*IMPORTS, *imports])
-    for rank in range(ranks):
-        failures = json.loads((folder / f"{rank}.json").read_text())
-        assert list(failures) == names
-        assert not any(failures.values()), "\n".join(filter(None, failures.values()))
+    plan = [(n, [check for check in selected if n in processes_of(check)]) for n in (2, 1, 3)]
+    base = tmp_path_factory.getbasetemp()
+    is_xdist_worker = hasattr(request.config, "workerinput")
+    folder = (base.parent if is_xdist_worker else base) / "trainer-checks"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            launches = json.dumps([launch for launch in plan if launch[1]])
+            ended = python(HERE / "job.py", folder, launches, check=False, cwd=folder)
+            (folder / "stderr").write_text(ended.stderr, "utf-8")
+    return folder
 
 
-def test_trainer_trl_accelerate_lightning_and_torchdata_on_two_processes(tmp_path):
-    modules = "hugging_face", "filler", "loops", "refusals", "meshes"
-    run_checks(tmp_path, 2, *modules, imports=["lightning", "trl.trainer.sft_trainer"])
-
-
-def test_one_process_takes_a_stream_or_a_view(tmp_path):
-    run_checks(tmp_path, 1, "alone", "spoiling")
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.replace(".check_", "-"))
+def test_check(job, check):
+    for processes in processes_of(check):
+        for rank in range(processes):
+            report = job / f"{rank}-of-{processes}.json"
+            failures = json.loads(report.read_text()) if report.exists() else {}
+            if check not in failures:
+                pytest.fail(f"The job ended early:\n{(job / 'stderr').read_text('utf-8')}", False)
+            if failures[check]:
+                pytest.fail(f"On rank {rank} of {processes}:\n{failures[check]}", False)
