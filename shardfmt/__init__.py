@@ -11,6 +11,7 @@ from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError
 if TYPE_CHECKING:
     from shardfmt.converters.builder import Builder
     from shardfmt.converters.convert import convert
+    from shardfmt.integrations.streaming import StreamingDataLoader, StreamingDataset
     from shardfmt.models.check import check_model
     from shardfmt.models.collator import LMCollator
     from shardfmt.models.loss import global_count, lm_loss, masked_loss, real_mask
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from shardfmt.read.dataset import Dataset, open
     from shardfmt.read.opening import versions
     from shardfmt.storage.cache import Cache
-    from shardfmt.torch.dataset import StreamingDataset
-    from shardfmt.torch.loader import StreamingDataLoader
     from shardfmt.write.gc import gc
     from shardfmt.write.merge import merge
     from shardfmt.write.writer import Writer
@@ -64,8 +63,8 @@ _MODULES = {
     "Mix": "plan.mix",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",
-    "StreamingDataLoader": "torch.loader",
-    "StreamingDataset": "torch.dataset",
+    "StreamingDataLoader": "integrations.streaming",
+    "StreamingDataset": "integrations.streaming",
     "Writer": "write.writer",
     "check_model": "models.check",
     "convert": "converters.convert",

@@ -9,15 +9,15 @@ import pyarrow as pa
 import torch
 
 from shardfmt.errors import UsageError
+from shardfmt.integrations.autodetect.view import MapView
 from shardfmt.plan.layouts import Pack
-from shardfmt.torch.map_view import MapView
 
 
 class TrlDataset(datasets.Dataset):  # type: ignore[misc]
     """Its table only names the columns. The view gives the rows, cut to suit TRL's collator."""
 
     def __init__(self, view: MapView) -> None:
-        layout, keys = view._pipeline.blend.layout, view._pipeline.sources[0].keys
+        layout, keys = view._pipeline.layout, view._pipeline.keys
         self._view, self._is_packed = view, isinstance(layout, Pack)
         needed = ["position_ids", "labels"] if self._is_packed else ["attention_mask"]
         if layout is None or not {"input_ids", *needed} <= set(keys):

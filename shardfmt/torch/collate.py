@@ -9,7 +9,7 @@ import torch
 from shardfmt.format.arrays import Array
 
 
-class TokenBatch:
+class NarrowBatch:
     """A batch of a layout, still in narrow types.
 
     From a worker it travels as these few bytes and arrives as a dict of tensors, which is several

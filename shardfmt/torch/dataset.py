@@ -1,45 +1,37 @@
-"""`StreamingDataset`: one rank's rows of each epoch."""
+"""One rank's rows of each epoch: the core of `StreamingDataset`."""
 
-import importlib.util
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import count
 from typing import Any, NoReturn
 
-import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardfmt import options
+from shardfmt.batch.cursor import Cursor
 from shardfmt.batch.pipeline import Pipeline
-from shardfmt.batch.windows import stream_batches
 from shardfmt.errors import UsageError
 from shardfmt.format.versions import version_label
-from shardfmt.integrations.autodetect import callers, guards
-from shardfmt.integrations.autodetect.first_batches import watch_loader
-from shardfmt.integrations.autodetect.sharing import calling_loader
 from shardfmt.plan.cluster import Cluster, Share
 from shardfmt.plan.deal import Tail
 from shardfmt.plan.layouts import Layout, Pack
 from shardfmt.plan.mix import Mix
 from shardfmt.plan.planner import Order
 from shardfmt.plan.state import Position
-from shardfmt.plan.summary import warning
 from shardfmt.plan.windows import WINDOW_SIZE
 from shardfmt.read.dataset import Dataset
 from shardfmt.read.opening import open_reader
 from shardfmt.storage import Location
 from shardfmt.storage.activity import Activity
 from shardfmt.storage.cache import CacheOption
-from shardfmt.torch.agreement import check_agreement
-from shardfmt.torch.epoch import SharedEpoch
-from shardfmt.torch.map_view import MapView
+from shardfmt.torch.batches import refuse_batch_attention, with_asked_attention
+from shardfmt.torch.groups import check_agreement
 from shardfmt.torch.ranks import Ranks
-from shardfmt.torch.row_iterator import RowPass
+from shardfmt.torch.row_iterator import RowIterator
 from shardfmt.torch.transform import Place, Transform
 
 
-class StreamingDataset(IterableDataset[Any]):
+class RankDataset(IterableDataset[Any]):
     """Yields this rank's rows. Every rank gets equally many, and every sample arrives once.
 
     Hand it to a `StreamingDataLoader`, or to a torch `DataLoader` with the same `batch_size`.
@@ -112,33 +104,16 @@ class StreamingDataset(IterableDataset[Any]):
             for each in (source._sources if isinstance(source, Mix) else [source])
         ]
         self._pipeline = Pipeline(readers, mix, layout, order, columns)
-        self._epoch = SharedEpoch()
+        self._cursor = Cursor()
         self._has_warned = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and so the shuffle, of the passes that start from now on."""
-        if callers.is_within(callers.ACCELERATE):  # With dispatch, only rank 0 would iterate.
-            guards.refuse_sharing_again(self._ranks.resolve()[1])
-        self._epoch.set(options.whole("epoch", epoch, 0))
-
-    def as_map(self) -> MapView:
-        """All ranks' rows by number, for Trainer and `accelerator.prepare`, which share them out.
-
-        Any sampler gets every sample once. Read in order, each rank streams only its own share.
-        """
-        return MapView(self)
-
-    def as_trl(self) -> Any:
-        """`as_map()` as a `datasets.Dataset`, for `SFTTrainer` with `skip_prepare_dataset`."""
-        if importlib.util.find_spec("datasets") is None:
-            raise UsageError("as_trl() needs the package datasets. Run: pip install trl")
-        from shardfmt.integrations.trl import TrlDataset
-
-        return TrlDataset(self.as_map())
+        self._cursor.set_epoch(options.whole("epoch", epoch, 0))
 
     def plan(self) -> dict[str, Any]:
         """An epoch's counts and costs on this cluster, as `shardfmt plan --json` gives them."""
-        return self._pipeline.summary(self._share(Position(self._epoch.value)))
+        return self._pipeline.summary(self._share(self._cursor.start))
 
     def check_ranks(self, group: Any = None) -> None:
         """Raise on every rank, naming the difference, unless all were set up alike.
@@ -146,24 +121,17 @@ class StreamingDataset(IterableDataset[Any]):
         This is a collective: every rank of the process group must call it.
         """
         settings = {
-            "version": [
-                version_label(s.reader.number, s.reader.manifest) for s in self._pipeline.sources
-            ],
+            "version": [version_label(r.number, r.manifest) for r in self._pipeline.readers],
             **vars(self._pipeline.identity),
             **vars(self._cluster),
             "ranks": self._ranks.resolve()[1],
-            "epoch": self._epoch.value,
+            "epoch": self._cursor.epoch,
         }
         check_agreement(settings, self._ranks.resolve(), self._ranks.replication, group)
 
     def __len__(self) -> int:
         """This rank's rows in every epoch, with filler."""
-        deal = self._share(Position()).deal
-        guards.refuse_short_count(deal)
-        # Trainer asks before each run, and in the main process.
-        if callers.is_within(callers.TRAINER) and (loader := calling_loader(self)[0]) is not None:
-            watch_loader(loader, self._pipeline.blend.layout, is_strict=False)
-        return deal.rows_per_rank
+        return self._share(Position()).deal.rows_per_rank
 
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(
@@ -171,45 +139,34 @@ class StreamingDataset(IterableDataset[Any]):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        share = self._share(Position(self._epoch.for_pass()))
-        guards.refuse_sharing_again(share.deal.ranks)
-        guards.refuse_batch_attention(self._pipeline.blend.layout)
+        refuse_batch_attention(self._pipeline.layout)
         worker = get_worker_info()
+        share = self._share(Position(self._cursor.epoch_for_pass(worker is not None)))
         if worker is None or worker.id == 0:
             self._warn(share)
         if worker is not None:
             share = share.of_worker(worker.id, worker.num_workers)
-        return RowPass.of(self._rows, share, self._pipeline.identity)
+        return RowIterator.of(self._row_lists, share, self._pipeline.identity)
 
     def _share(self, position: Position) -> Share:
+        """This rank's batches from `position` to the end of its epoch."""
         return self._cluster.share(self._pipeline.blend, position, *self._ranks.resolve())
 
-    def _batches(
-        self, share: Share, activity: Activity, narrow: bool
-    ) -> Generator[tuple[Any, Place | None], None, None]:
-        """The reader's batches, with their places if a seed calls for them."""
-        with closing(stream_batches(self._pipeline, share, activity, narrow)) as batches:
-            for step, batch in zip(count(share.first, share.stride), batches):
-                if self._transform.seed is None:
-                    yield batch, None
-                else:
-                    turns = share.deal.turns(share.rank, np.array([step]))[0]
-                    yield batch, (share.epoch, share.lanes.positions(turns).tolist())
+    def _row_lists(self, share: Share) -> Generator[list[Any], None, None]:
+        with closing(self._pipeline.stream(share, Activity(), narrow=False)) as batches:
+            for batch, place in zip(batches, self._transform.places(share), strict=False):
+                yield self._rows_of(batch, place)
 
-    def _rows(self, share: Share) -> Generator[list[Any], None, None]:
-        with closing(self._batches(share, Activity(), narrow=True)) as batches:
-            for batch, place in batches:
-                yield self._finished(batch, place)
-
-    def _finished(self, batch: Any, place: Place | None) -> list[Any]:
+    def _rows_of(self, batch: Any, place: Place | None) -> list[Any]:
         """A batch's rows for someone else's collator, after which nothing can be added."""
-        rows, layout = self._transform.rows(batch, place), self._pipeline.blend.layout
+        rows, layout = self._transform.rows(batch, place), self._pipeline.layout
         if isinstance(layout, Pack) and layout.attention:
-            return [guards.with_asked_attention(row, layout) for row in rows]
+            return [with_asked_attention(row, layout) for row in rows]
         return rows
 
     def _warn(self, share: Share) -> None:
+        """Give the warnings about the plan: once, and on rank 0."""
         if share.rank == 0 and not self._has_warned:
             self._has_warned = True
-            if message := warning(self._pipeline.blend, self._share(Position(share.epoch))):
-                warnings.warn(message, stacklevel=3)
+            for message in self._pipeline.warnings(self._share(Position(share.epoch))):
+                warnings.warn(message, stacklevel=4)  # The caller of the public class.

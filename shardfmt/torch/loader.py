@@ -1,31 +1,29 @@
-"""`StreamingDataLoader`: whole batches, epochs, and a state to resume from."""
+"""Whole batches, epochs, and a state to resume from: the core of `StreamingDataLoader`."""
 
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from time import perf_counter
+from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
 from shardfmt import options
+from shardfmt.batch.cursor import Cursor, Pass
 from shardfmt.errors import UsageError
-from shardfmt.integrations.autodetect import callers, guards
-from shardfmt.integrations.autodetect.first_batches import watch_cache
-from shardfmt.models.collator_check import CheckedCollator
 from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
+from shardfmt.plan.layouts import Pack
 from shardfmt.plan.state import Position
 from shardfmt.storage.activity import COUNTERS
-from shardfmt.torch.dataset import StreamingDataset
-from shardfmt.torch.epoch import SamplerEpoch
-from shardfmt.torch.workers import Batcher, Steps
+from shardfmt.torch.batches import BatchBuilder, Built, Collator, with_asked_attention
+from shardfmt.torch.dataset import RankDataset
+from shardfmt.torch.workers import WorkerPool
 
 _PASSED_ON = (
     *("generator", "multiprocessing_context", "persistent_workers", "pin_memory"),
     *("prefetch_factor", "timeout", "worker_init_fn"),
 )
-# Lightning rebuilds a loader to predict, and passes these.
+# Code that rebuilds a DataLoader from its attributes passes these too.
 _NEUTRAL = {
     "batch_sampler": None,
     "drop_last": False,
@@ -35,19 +33,7 @@ _NEUTRAL = {
 }
 
 
-@dataclass
-class _Pass:
-    """Counted where the batches are consumed, so that prefetched ones do not count."""
-
-    share: Share
-    done: int = 0
-
-    @property
-    def is_through(self) -> bool:
-        return 0 < self.done == self.share.deal.steps
-
-
-class StreamingDataLoader(DataLoader[Any]):
+class BatchLoader(DataLoader[Any]):
     """Yields a `StreamingDataset`'s batches, and moves to the next epoch after each whole pass.
 
     Args:
@@ -60,13 +46,13 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: StreamingDataset,
+        dataset: RankDataset,
         *,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **torch_options: Any,
     ) -> None:
-        if not isinstance(dataset, StreamingDataset):
+        if not isinstance(dataset, RankDataset):
             raise UsageError(
                 f"StreamingDataLoader needs a StreamingDataset, not a {type(dataset).__name__}."
             )
@@ -83,42 +69,25 @@ class StreamingDataLoader(DataLoader[Any]):
         super().__init__(
             dataset, batch_size, num_workers=num_workers, collate_fn=collate_fn, **torch_options
         )
-        self._sampler_epoch = SamplerEpoch(dataset.set_epoch)
-        self.sampler.set_epoch = self._sampler_epoch  # type: ignore[attr-defined]
-        self._start = Position(dataset._epoch.value)
-        self._changes_seen = dataset._epoch.changes
-        self._pass: _Pass | None = None
+        self._dataset, self._cursor = dataset, Cursor(dataset._cursor)
+        # Loops that were written for a DistributedSampler call this. A bound method would form a
+        # cycle, which would keep persistent workers alive after their loader.
+        self.sampler.set_epoch = partial(_set_epoch, dataset, self._cursor)  # type: ignore[attr-defined]
         self._stats: dict[str, float] = {**dict.fromkeys(COUNTERS, 0), "wait_seconds": 0.0}
-        self._workers: tuple[DataLoader[Any], Steps] | None = None
-
-    @property  # type: ignore[override]
-    def dataset(self) -> StreamingDataset:
-        """The dataset that this loader reads."""
-        dataset: StreamingDataset = vars(self)["dataset"]
-        # To resume, Trainer builds another loader round the dataset, and tells neither the epoch.
-        if (epoch := callers.resumed_epoch()) is not None:
-            dataset.set_epoch(epoch)
-        return dataset
-
-    @dataset.setter
-    def dataset(self, dataset: StreamingDataset) -> None:
-        vars(self)["dataset"] = dataset  # Lightning looks there.
+        self._persistent_pool: WorkerPool | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """The same as the dataset's `set_epoch`."""
-        self.dataset.set_epoch(epoch)
+        """The same as the dataset's `set_epoch`, but other loaders in mid-epoch are left alone."""
+        _set_epoch(self._dataset, self._cursor, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded, as JSON. All ranks give the same at a step."""
-        self._follow_dataset()
-        position = self._pass.share.position_after(self._pass.done) if self._pass else self._start
-        return states.save(self.dataset._pipeline.identity, position)
+        return states.save(self._dataset._pipeline.identity, self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the epoch that `state` was saved in."""
-        pipeline = self.dataset._pipeline
-        self._start, self._pass = states.load(pipeline.identity, pipeline.blend.rows, state), None
-        self._changes_seen = self.dataset._epoch.changes
+        pipeline = self._dataset._pipeline
+        self._cursor.load(states.load(pipeline.identity, pipeline.blend.rows, state))
 
     def stats(self) -> dict[str, float]:
         """Totals over this loader's life, from all its workers.
@@ -130,85 +99,120 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
-        watch_cache(self, self.dataset._pipeline.blend.layout, is_strict=False)
-        return self.dataset._share(Position()).deal.steps
+        return self._dataset._share(Position()).deal.steps
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._follow_lightning()
-        self._follow_dataset()
-        # A loop over exactly len() batches never asks for more, so the pass could not end itself.
-        if self._pass and self._pass.is_through:
-            self._start = Position(self._pass.share.epoch + 1)
-        self._pass = _Pass(self.dataset._share(self._start))
-        guards.refuse_sharing_again(self._pass.share.deal.ranks)
-        self.dataset._warn(self._pass.share)
-        return self._counted(self._pass, self._batches(self._pass.share))
-
-    def __getitem__(self, index: int) -> NoReturn:
-        raise TypeError(
-            "A StreamingDataLoader is no dataset, and can only be iterated. "
-            f"Give a trainer a view of its dataset:\n{guards.WAYS_IN}"
-        )
+    def __iter__(self) -> "BatchIterator":  # type: ignore[override]
+        self._dataset._warn(self._dataset._share(self._cursor.start))
+        return BatchIterator(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None}
+        return {**vars(self), "_persistent_pool": None}
 
-    def _follow_dataset(self) -> None:
-        """Obey a call of `set_epoch`. Naming the epoch of a loaded state keeps its place."""
-        epoch = self.dataset._epoch
-        if epoch.changes == self._changes_seen:
-            return
-        self._changes_seen = epoch.changes
-        if epoch.value != self._start.epoch or (self._pass and self._pass.is_through):
-            self._start, self._pass = Position(epoch.value), None
+    def _collator(self) -> Collator | None:
+        """The user's `collate_fn`, if there is one."""
+        return None if self.collate_fn is _torch_collate else self.collate_fn
 
-    def _follow_lightning(self) -> bool:
-        """Move on if it has: it may have cut an epoch short, or resumed from the end of one."""
-        epoch = self._sampler_epoch.take_lightnings()
-        if epoch <= self._start.epoch:
-            return False
-        self._start, self._pass = Position(epoch), None
-        return True
+    def _stream(
+        self, builder: BatchBuilder, share: Share, is_new_pass: bool
+    ) -> Generator[Built, None, None]:
+        """A share's batches, from this process or from workers.
 
-    def _counted(self, current: _Pass, batches: Generator[Any, None, None]) -> Iterator[Any]:
-        # On resuming, Lightning starts the pass before it names the epoch.
-        if self._follow_lightning():
-            del batches
-            yield from self
-            return
-        layout = self.dataset._pipeline.blend.layout
-        with closing(batches):
-            asked = time.perf_counter()
-            for batch, counts in batches:
-                self._stats["wait_seconds"] += time.perf_counter() - asked
-                for name, amount in counts.items() if counts else ():
-                    self._stats[name] += amount
-                current.done += 1
-                yield guards.with_asked_attention(batch, layout)  # Here, masks cross no pipe.
-                asked = time.perf_counter()
-        if self._pass is current:
-            self._start, self._pass = Position(current.share.epoch + 1), None
-
-    def _batches(self, share: Share) -> Generator[Any, None, None]:
-        collate_fn = None if self.collate_fn is _torch_collate else self.collate_fn
-        if collate_fn is not None and (layout := self.dataset._pipeline.blend.layout):
-            collate_fn = CheckedCollator(collate_fn, layout, checks_bounds=False)
-        batcher = Batcher(self.dataset, collate_fn)
+        A new pass takes the persistent workers, since the one that had them has usually been left.
+        If that one goes on after all, it waits for nobody: it starts workers of its own.
+        """
         if not self.num_workers and not self.pin_memory:
-            return batcher.batches(share)
-        if self._workers is None or not self.persistent_workers:
-            steps = Steps(self.num_workers, self.persistent_workers)
-            settings = {name: getattr(self, name) for name in ("num_workers", *_PASSED_ON)}
-            loader = DataLoader(batcher, None, sampler=steps, collate_fn=_unchanged, **settings)
-            self._workers = loader, steps
-        loader, steps = self._workers
-        return steps.start(share, batcher.bundle(), loader.__iter__)
+            return builder.batches(share)
+        settings = {name: getattr(self, name) for name in ("num_workers", *_PASSED_ON)}
+        pool = self._persistent_pool
+        if self.persistent_workers and pool is None:
+            pool = self._persistent_pool = WorkerPool(builder, settings)
+        elif pool is None or (pool.is_busy and not is_new_pass):
+            pool = WorkerPool(builder, settings | {"persistent_workers": False})
+        return pool.batches(share)
+
+
+class BatchIterator(Iterator[Any]):
+    """One pass over a loader.
+
+    The pass counts its own batches, and a stream can start at any step. So when its stream is lost,
+    to an error or to a newer pass that took the workers, the next call opens another in place. A
+    generator would look complete after an error.
+    """
+
+    _pass: Pass | None = None
+
+    def __init__(self, loader: BatchLoader) -> None:
+        self._loader, self._cursor, self._stats = loader, loader._cursor, loader._stats
+        dataset = loader._dataset
+        self._builder = BatchBuilder(dataset._pipeline, dataset._transform, loader._collator())
+        layout = dataset._pipeline.layout
+        # Bounds are added in this process, so that masks need not be sent.
+        needs_bounds = isinstance(layout, Pack) and (
+            layout.attention is not None or self._builder.runs_user_code
+        )
+        self._bounded_layout = layout if needs_bounds else None
+        self._stream: Generator[Built, None, None] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin again, from where the loader's next pass would."""
+        self.close()
+        start = self._cursor.start
+        self._pass = Pass(start, self._loader._dataset._share(start))
+        self._stream = self._loader._stream(self._builder, self._pass.share, is_new_pass=True)
+
+    @property
+    def has_yielded(self) -> bool:
+        return self._pass is None or self._pass.done > 0
+
+    def __next__(self) -> Any:
+        if (current := self._pass) is None:
+            raise StopIteration
+        asked = perf_counter()
+        try:
+            built = None if self._stream is None else next(self._stream, None)
+            if built is None and current.is_under_way:
+                rest = current.share.of_worker(current.done, 1)
+                self._stream = self._loader._stream(self._builder, rest, is_new_pass=False)
+                built = next(self._stream)
+            if built is not None:
+                batch, counts = built
+                if self._bounded_layout is not None:
+                    batch = with_asked_attention(batch, self._bounded_layout)
+        except BaseException:
+            self._close_stream()
+            raise
+        if built is None:
+            self._pass = self._stream = None
+            self._cursor.finish(current)
+            raise StopIteration
+        self._stats["wait_seconds"] += perf_counter() - asked
+        if counts:
+            for name, amount in counts.items():
+                self._stats[name] += amount
+        self._cursor.advance(current)
+        return batch
+
+    def close(self) -> None:
+        """Leave the pass, and let go of its threads and workers."""
+        if self._pass is not None:
+            self._cursor.abandon(self._pass)
+            self._pass = None
+            self._close_stream()
+
+    __del__ = close
+
+    def _close_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+
+def _set_epoch(dataset: RankDataset, cursor: Cursor, epoch: int) -> None:
+    with dataset._cursor.set_by(cursor):
+        dataset.set_epoch(epoch)
 
 
 def _torch_collate(rows: list[Any]) -> Any:
     """Stands for no `collate_fn`. Only a torch loader that is rebuilt from this one calls it."""
     return default_collate(rows)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

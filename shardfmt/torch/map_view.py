@@ -1,140 +1,89 @@
-"""`StreamingDataset.as_map()`: all ranks' rows by number, for loaders that share out indices."""
+"""All ranks' rows by number, for loaders that share out indices: the core of `as_map()`."""
 
 import operator
 import os
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Generator, Iterable
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
 from shardfmt import options
-from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Ints
+from shardfmt.batch.cursor import Cursor
+from shardfmt.batch.pipeline import Pipeline
+from shardfmt.format.arrays import Flags, Ints
 from shardfmt.format.types import INDEX
-from shardfmt.integrations.autodetect import guards
-from shardfmt.integrations.autodetect.evaluation import keep_filler_out
-from shardfmt.integrations.autodetect.filler import harmless
-from shardfmt.integrations.autodetect.first_batches import watch_loader
-from shardfmt.integrations.autodetect.sharing import Sharing, calling_loader, sharing_of
-from shardfmt.integrations.autodetect.wrapped_view import HiddenUse
 from shardfmt.plan.numbering import Numbering
 from shardfmt.plan.state import Position
-from shardfmt.torch.lookup import Lookup
+from shardfmt.storage.activity import Activity
+from shardfmt.torch.batches import refuse_batch_attention
+from shardfmt.torch.dataset import RankDataset
 
-if TYPE_CHECKING:
-    from shardfmt.torch.dataset import StreamingDataset
+_COSTLY = 2**30
+# A pass keeps its stream while another, such as an evaluation, runs inside it.
+_OPEN_STREAMS = 2
 
 
-class MapView(Dataset[Any]):
+class RowView(Dataset[Any]):
     """The rows of all ranks in one epoch. Batch k is meant for rank k mod ranks.
 
-    Under Accelerate and Trainer, the batch size, the ranks and the epoch are their loader's.
+    A subclass that knows more of the calling loader overrides `_numbering` and `_treat_filler`.
     """
 
-    def __init__(self, dataset: "StreamingDataset") -> None:
-        guards.refuse_batch_attention(dataset._pipeline.blend.layout)
+    def __init__(self, dataset: RankDataset) -> None:
+        refuse_batch_attention(dataset._pipeline.layout)
         self._dataset, self._pipeline = dataset, dataset._pipeline
-        self._epoch = dataset._epoch.follower()
-        self._hidden = HiddenUse(
-            dataset._pipeline.identity.shuffle
-            or dataset._pipeline.is_mix
-            or dataset._transform.seed is not None
-        )
-        self._inherited: Sharing | None = None
-        """In a spawned worker, which cannot see its loader."""
-        self._lookups: dict[tuple[int, bool], Lookup] = {}
+        self._cursor = Cursor(dataset._cursor)
+        self._readers: dict[int, _BatchReader] = {}
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch, and so the rows' order. Call it between passes."""
-        if not _is_evaluation(self._sharing()):  # That may come in the middle of a training pass.
-            self._epoch.set(options.whole("epoch", epoch, 0))
-
-    @property
-    def total_dataset_length(self) -> int:
-        """Accelerate's `gather_for_metrics` cuts the last batch to this many rows in all."""
-        sharing = self._sharing()
-        numbering = self._numbering(sharing)
-        is_filler_last = sharing is None or sharing.sampler == "sequential"
-        return numbering.real_rows if is_filler_last else len(numbering)
+        """Choose the epoch, and so the rows' order, of the passes that start from now on."""
+        self._cursor.set_epoch(options.whole("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        return len(self._numbering(self._sharing()))
+        return len(self._numbering())
 
     def __getitem__(self, index: int) -> Any:
         """Alone, a row of `Pad` is as wide as the widest, so that it stacks with any other."""
-        sharing = self._sharing()
-        numbering = self._numbering(sharing)
+        numbering = self._numbering()
         positions, filler = numbering.rows(_numbers([index], len(numbering)))
-        if sharing is None:
-            self._hidden.warn(self._epoch, bool(filler.any()))
+        _, blank = self._treat_filler(filler)
         epoch = numbering.share.epoch
-        batch = self._lookup(sharing).scattered.batch(epoch, positions, filler, widest=True)
-        return self._dataset._finished(batch, (epoch, positions.tolist()))[0]
+        batch = self._reader().random_access.batch(epoch, positions, blank, widest=True)
+        return self._finished(batch, epoch, positions, filler)[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        sharing = self._sharing()
-        numbering = self._numbering(sharing)
+        numbering = self._numbering()
         numbers = _numbers(indices, len(numbering))
         if not len(numbers):
             return []
         positions, filler = numbering.rows(numbers)
-        blank = filler
-        if sharing is None:
-            self._hidden.warn(self._epoch, bool(filler.any()))
-        elif filler.any():
-            kept, blank = harmless(filler, sharing, self._pipeline, self._dataset._cluster.tail)
-            positions, filler, blank = positions[kept], filler[kept], blank[kept]
-        batch = self._lookup(sharing).batch(numbering, numbers, positions, blank)
-        if isinstance(batch, dict) and INDEX in batch and filler.any():
-            batch[INDEX][filler] = -1
-        return self._dataset._finished(batch, (numbering.share.epoch, positions.tolist()))
+        kept, blank = self._treat_filler(filler)
+        batch = self._reader().batch(numbering, numbers, positions[kept], blank[kept])
+        return self._finished(batch, numbering.share.epoch, positions[kept], filler[kept])
 
     def __getstate__(self) -> dict[str, Any]:
-        if (sharing := self._sharing()) is None:  # A spawned worker will not see the trainer.
-            numbering = self._numbering(None)
-            self._hidden.warn(self._epoch, len(numbering) > numbering.real_rows)
-        return {**vars(self), "_lookups": {}, "_inherited": sharing}
+        return {**vars(self), "_readers": {}}
 
-    def _sharing(self) -> Sharing | None:
-        """It also follows the epoch: samplers ask for the length at the start of each pass."""
-        loader, is_in_pass = calling_loader(self)
-        sharing = self._inherited if loader is None else sharing_of(loader)
-        if get_worker_info() is not None:
-            return sharing
-        if loader is not None:
-            watch_loader(loader, self._pipeline.blend.layout, is_strict=True)
-        if is_in_pass and sharing and _is_evaluation(sharing):
-            keep_filler_out(loader, sharing)
-        elif is_in_pass:
-            # On several processes, a loader's `set_epoch` stops at a sampler that has one.
-            self._epoch.set(loader.iteration)
-        return sharing
+    def _numbering(self) -> Numbering:
+        """Which row each number means."""
+        return Numbering(self._dataset._share(Position(self._cursor.latest_epoch)))
 
-    def _numbering(self, sharing: Sharing | None) -> Numbering:
-        cluster, ranks = self._dataset._cluster, self._dataset._ranks.resolve()[1]
-        if sharing and sharing.sampler != "other":
-            tail = "drop" if sharing.drop_last else cluster.tail
-            cluster = replace(cluster, batch_size=sharing.batch_size, tail=tail)
-            ranks = sharing.ranks
-        position = Position(0 if _is_evaluation(sharing) else self._epoch.latest)
-        is_training = sharing is not None and sharing.purpose == "training"
-        numbering = Numbering(cluster.share(self._pipeline.blend, position, 0, ranks), is_training)
-        if sharing and sharing.sampler == "other":
-            _check_fixed_sampler(numbering, sharing)
-        return numbering
+    def _treat_filler(self, filler: Flags) -> tuple[Flags, Flags]:
+        """Which of a batch's rows to keep, and which to build as filler and not as plain copies."""
+        return np.ones_like(filler), filler
 
-    def _lookup(self, sharing: Sharing | None) -> Lookup:
-        # A forked worker leaves its parent's alone: their threads did not come with it.
-        key = os.getpid(), _is_evaluation(sharing)
-        if key not in self._lookups:
-            self._lookups[key] = Lookup(self._pipeline)
-        return self._lookups[key]
+    def _finished(self, batch: Any, epoch: int, positions: Ints, filler: Flags) -> list[Any]:
+        if isinstance(batch, dict) and INDEX in batch and filler.any():
+            batch[INDEX][filler] = -1
+        return self._dataset._rows_of(batch, (epoch, positions.tolist()))
 
-
-def _is_evaluation(sharing: Sharing | None) -> bool:
-    return sharing is not None and sharing.purpose == "evaluation"
+    def _reader(self) -> "_BatchReader":
+        # A forked worker leaves its parent's alone: the threads did not come with it.
+        if os.getpid() not in self._readers:
+            self._readers[os.getpid()] = _BatchReader(self._pipeline)
+        return self._readers[os.getpid()]
 
 
 def _numbers(indices: Iterable[int], length: int) -> Ints:
@@ -144,18 +93,52 @@ def _numbers(indices: Iterable[int], length: int) -> Ints:
         raise IndexError(f"The view has only {length:,} rows.") from None
 
 
-def _check_fixed_sampler(numbering: Numbering, sharing: Sharing) -> None:
-    """Such a sampler counted the rows before the view could know its loader."""
-    deal = numbering.share.deal
-    if _is_evaluation(sharing):
-        if len(numbering) > numbering.real_rows:
-            raise UsageError(
-                "Filler can be cut off an evaluation only if the view is read in order. "
-                'Pass train_sampling_strategy="sequential", and Pad(group_by_length=True).'
+class _BatchReader:
+    """One process's batches by their rows' numbers: streamed while they come in order."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self.random_access = pipeline, pipeline.random_access()
+        self._streams: dict[object, Generator[Any, None, None]] = {}
+        """By the request that each will answer next. The one used last comes last."""
+        self._expected: object = None
+        """The request that would follow the last one in order."""
+        self._has_warned = False
+
+    def batch(self, numbering: Numbering, numbers: Ints, positions: Ints, filler: Flags) -> Any:
+        """A stream starts only with a worker's first batch, or its second in a row.
+
+        Single rows from a random sampler look like batches too, and each would cost a window.
+        """
+        share, worker = numbering.share, get_worker_info()
+        workers, batch = worker.num_workers if worker else 1, numbering.batch(numbers)
+        if batch is None:
+            self._expected = None
+            return self._out_of_order(share.epoch, positions, filler)
+        stride = workers * share.deal.ranks
+        series = share.epoch, share.deal, numbering.spread
+        request, expected = (series, batch), self._expected
+        self._expected = series, batch + stride
+        stream = self._streams.pop(request, None)  # So that it is not kept after an error.
+        if stream is None:
+            if request != expected and batch >= stride:
+                return self._out_of_order(share.epoch, positions, filler)
+            stream = self._pipeline.stream(numbering.stream(batch, workers), Activity(), False)
+        built = next(stream)
+        if batch + stride >= numbering.streamed_batches:
+            stream.close()
+            return built
+        self._streams[self._expected] = stream
+        if len(self._streams) > _OPEN_STREAMS:
+            self._streams.pop(next(iter(self._streams))).close()
+        return built
+
+    def _out_of_order(self, epoch: int, positions: Ints, filler: Flags) -> Any:
+        if not self._has_warned and self.random_access.decoded > _COSTLY:
+            self._has_warned = True
+            warnings.warn(
+                "This view is being read out of order, at the cost of a block for each sample. "
+                "Shuffle with the dataset's shuffle=True, and read the view in order, in whole "
+                'batches: in TrainingArguments, set train_sampling_strategy="sequential".',
+                stacklevel=2,
             )
-    elif sharing.ranks > 1 and len(numbering) % (sharing.ranks * sharing.batch_size):
-        raise UsageError(
-            f"The loader takes batches of {sharing.batch_size} on {sharing.ranks} processes, but "
-            f"the dataset was made for {deal.batch_size} on {deal.ranks}, so some samples would "
-            f"come twice. Use StreamingDataset(..., batch_size={sharing.batch_size})."
-        )
+        return self.random_access.batch(epoch, positions, filler)

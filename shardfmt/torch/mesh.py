@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardfmt import options
 from shardfmt.errors import UsageError
+from shardfmt.torch.groups import process_group as process_group
 
 _DATA = ("dp", "ddp", "fsdp", "data", "replicate", "shard")
 _MODEL = ("tp", "sp", "cp", "pp")
@@ -22,18 +23,6 @@ def data_parallel_place(group: Any) -> tuple[int, int]:
         f"data_parallel must be a DeviceMesh or a process group that this process belongs to, "
         f"not {group!r}."
     )
-
-
-def process_group(group: Any) -> Any:
-    """For a collective. A mesh of one dimension stands for its group, as in `data_parallel`."""
-    if not isinstance(group, DeviceMesh):
-        return group
-    if group.ndim > 1:
-        raise UsageError(
-            f"group must be a process group or a mesh of one dimension, but this mesh has "
-            f'{group.ndim}. Pass one of them, as in mesh["dp"], or nothing for all ranks.'
-        )
-    return group.get_group()
 
 
 def _in_mesh(mesh: DeviceMesh) -> tuple[int, int]:

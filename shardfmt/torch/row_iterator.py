@@ -1,4 +1,4 @@
-"""A worker's pass over its rows, with the state that torchdata's `StatefulDataLoader` saves."""
+"""A pass over a dataset's rows, with the state that torchdata's `StatefulDataLoader` saves."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -8,43 +8,56 @@ from operator import length_hint
 from typing import Any
 
 from shardfmt.errors import UsageError
-from shardfmt.integrations.autodetect import callers
 from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.state import Identity, Position
 
 Read = Callable[[Share], Generator[list[Any], None, None]]
+"""Gives the rows of each batch in a share."""
 
 
 @dataclass
 class _Progress:
+    """How far one reader is in its share, in rows."""
+
     share: Share
     begun: int = 0
     """The rows up to the end of the batch in hand."""
     left: Iterator[Any] = field(default_factory=lambda: iter(()))
 
     def batches(self, read: Read) -> Generator[Iterator[Any], None, None]:
-        share = self.share
-        steps, skipped = divmod(self.begun, share.deal.batch_size)
-        with closing(
-            read(share.of_worker(share.first + steps * share.stride, share.stride))
-        ) as rest:
-            for rows in rest:
-                self.begun += len(rows) - skipped
-                self.left, skipped = iter(rows[skipped:]), 0
-                yield self.left
+        """An iterator over each batch's rows. After an error, the same batch is tried again."""
+        while True:
+            share = self.share
+            steps, skipped = divmod(self.begun, share.deal.batch_size)
+            rest = share.of_worker(share.first + steps * share.stride, share.stride)
+            try:
+                with closing(read(rest)) as batches:
+                    for rows in batches:
+                        self.begun += len(rows) - skipped
+                        self.left, skipped = iter(rows[skipped:] if skipped else rows), 0
+                        yield self.left
+                return
+            except (Exception, KeyboardInterrupt) as error:
+                # Raised here, it would end the chain, and the pass would look complete.
+                yield _raising(error)
 
 
-class RowPass(chain[Any]):
-    """As a `chain` of batches, it runs no Python code for each row."""
+def _raising(error: BaseException) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+class RowIterator(chain[Any]):
+    """The rows of one reader's share. As a `chain` of batches, it runs no Python for each row."""
 
     _progress: _Progress
     _batches: Generator[Iterator[Any], None, None]
     _identity: Identity
 
     @classmethod
-    def of(cls, read: Read, share: Share, identity: Identity) -> "RowPass":
-        progress = _Progress(share, _rows_of_stateless_checkpoint())
+    def of(cls, read: Read, share: Share, identity: Identity) -> "RowIterator":
+        progress = _Progress(share)
         batches = progress.batches(read)
         rows: Any = cls.from_iterable(batches)
         rows._progress, rows._batches, rows._identity = progress, batches, identity
@@ -77,18 +90,3 @@ class RowPass(chain[Any]):
             f"{share.deal.ranks} ranks, {share.stride} readers a rank, {share.lanes.count} lanes, "
             f"batches of {share.deal.batch_size} and tail={share.deal.tail!r}"
         )
-
-
-def _rows_of_stateless_checkpoint() -> int:
-    """The rows done, if torchdata is loading a state that holds only a count of batches.
-
-    Checkpoints from shardfmt's first release are such. Without workers, torchdata leaves it to an
-    iterator that has a state to skip ahead, and yet gives it nothing to load.
-    """
-    for frame in callers.frames():
-        if frame.f_code.co_name == "load_state_dict" and callers.is_in(frame, "torchdata."):
-            state, loader = frame.f_locals.get("state_dict", {}), frame.f_locals.get("self")
-            if (state.get("fetcher_state") or {}).get("dataset_iter_state", ...) is None:
-                size = getattr(getattr(loader, "_index_sampler", None), "batch_size", 1)
-                return int(state["_num_yielded"] * size)
-    return 0

@@ -1,30 +1,41 @@
-"""Shared memory in which loader workers hand over their batches.
+"""Handing batches from workers to the main process.
 
 torch's pipe costs several times as much as reading the data, and so does fresh shared memory for
-each batch. A tray keeps its pages from one batch to the next.
+each batch. A buffer here keeps its pages from one batch to the next, and lies outside /dev/shm,
+which containers keep small.
+
+A message is always pickled before torch sees it. torch would do that on a thread that only prints
+its errors, and the main process would wait for the lost message for ever.
 """
 
 import io
 import os
 import pickle
 import secrets
+import shutil
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.reduction import DupFd
+from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 
-_TRAY_SIZE = 2**40  # The file is sparse: only what is written takes memory.
+_BUFFER_SIZE = 2**40  # The file is sparse: only what is written takes memory.
+# From this size, mapping a tensor costs the main process less than copying it out of a buffer.
+_LARGE_TENSOR = 2**23
+# So many such tensors must fit in /dev/shm, since other workers and ranks look at the same time.
+_ROOM_FOR_TENSORS = 32
 
-_MADE_HERE: "weakref.WeakValueDictionary[str, Trays]" = weakref.WeakValueDictionary()
+_MADE_HERE: "weakref.WeakValueDictionary[str, SharedBuffers]" = weakref.WeakValueDictionary()
 
 
-class Trays:
-    """Numbered trays in one file in memory. The main process lends each to one worker at a time.
+class SharedBuffers:
+    """Numbered buffers in one file in memory. The main process lends each to one task at a time.
 
-    Where the system has no such files, batches stay as they are and take the pipe.
+    Where the system has no such files, or no memory for them, messages take the pipe.
     """
 
     def __init__(self) -> None:
@@ -32,16 +43,16 @@ class Trays:
         self._file: int | None = None
         _MADE_HERE[self._name] = self
         with suppress(AttributeError, OSError):
-            self._own(os.memfd_create("shardfmt-trays"))
+            self._own(os.memfd_create("shardfmt-batches"))
 
-    def put(self, tray: int, batches: list[Any]) -> Any:
-        """What to send in place of batches of stored values. It arrives as those batches."""
+    def put(self, buffer: int, message: Any) -> Any:
+        """What to send in place of `message`. It arrives as the message."""
         if self._file is not None:
-            with suppress(OSError), io.BufferedWriter(_Tray(self._file, tray)) as out:
-                _Pickler(out, pickle.HIGHEST_PROTOCOL).dump(batches)
+            with suppress(OSError), io.BufferedWriter(_Buffer(self._file, buffer)) as out:
+                _Pickler(out, pickle.HIGHEST_PROTOCOL).dump(message)
                 out.flush()
-                return _Ticket(self._name, tray)
-        return batches
+                return _Receipt(_take, (self._name, buffer))
+        return _Receipt(pickle.loads, (bytes(_Pickler.dumps(message, pickle.HIGHEST_PROTOCOL)),))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self._name, "file": None if self._file is None else DupFd(self._file)}
@@ -57,35 +68,57 @@ class Trays:
 
 
 @dataclass(frozen=True)
-class _Ticket:
-    """It is exchanged as it leaves the pipe, so that torch can still pin the batches."""
+class _Receipt:
+    """A call that gives a message. It runs on leaving the pipe, so that torch can pin batches."""
 
-    trays: str
-    tray: int
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _take, (self.trays, self.tray)
+        return self.function, self.arguments
 
 
-def _take(name: str, tray: int) -> Any:
-    trays = _MADE_HERE.get(name)
-    if trays is None or trays._file is None:  # The pinning thread has outlived its loader.
-        return []
-    return pickle.load(io.BufferedReader(_Tray(trays._file, tray)))
+def _take(name: str, buffer: int) -> Any:
+    buffers = _MADE_HERE.get(name)
+    if buffers is None or buffers._file is None:  # The pinning thread has outlived its loader.
+        return None
+    return pickle.load(io.BufferedReader(_Buffer(buffers._file, buffer)))
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(ForkingPickler):
+    """Writes ordinary tensors into the message, where torch would move each to /dev/shm."""
+
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor:  # Its own way would run `torch.save` for each.
-            return torch.from_numpy, (value.numpy(),)
-        return NotImplemented
+        if not _is_ordinary_tensor(value) or _is_better_mapped(value):
+            return NotImplemented
+        # As bytes, since NumPy lacks some of torch's types.
+        data = value.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+        return _tensor, (data.numpy(), value.dtype, tuple(value.shape))
 
 
-class _Tray(io.RawIOBase):
-    """It has a position of its own, since all the processes share the file's."""
+def _is_ordinary_tensor(value: Any) -> bool:
+    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+        return False
+    return not (value.requires_grad or value.is_nested or value.is_quantized) and value.nbytes > 0
+
+
+def _is_better_mapped(tensor: torch.Tensor) -> bool:
+    if tensor.nbytes < _LARGE_TENSOR:
+        return False
+    if tensor.is_shared() or not os.path.isdir("/dev/shm"):  # type: ignore[no-untyped-call]
+        return True
+    return shutil.disk_usage("/dev/shm").free > _ROOM_FOR_TENSORS * tensor.untyped_storage().size()
+
+
+def _tensor(data: "np.ndarray[Any, Any]", dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+class _Buffer(io.RawIOBase):
+    """One buffer as a file. It has a position of its own, since all processes share the file's."""
 
     def __init__(self, file: int, number: int) -> None:
-        self._file, self._position = file, number * _TRAY_SIZE
+        self._file, self._position = file, number * _BUFFER_SIZE
 
     def readable(self) -> bool:
         return True

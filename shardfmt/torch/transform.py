@@ -1,8 +1,9 @@
 """Running users' functions on rows, with the global random generators seeded if they ask."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import xxhash
 
 from shardfmt.errors import UsageError
 from shardfmt.format.types import INDEX
+from shardfmt.plan.cluster import Share
 from shardfmt.torch.collate import to_rows
 from shardfmt.torch.random_state import random_state_kept
 
@@ -20,6 +22,8 @@ Place = tuple[int, Sequence[int]]
 
 @dataclass(frozen=True)
 class Transform:
+    """A dataset's `transform`, and the seed for it if `seed_transform` is on."""
+
     function: Callable[[dict[str, Any]], Any] | None
     seed: int | None
     by_sample: bool
@@ -29,8 +33,16 @@ class Transform:
         if self.function is not None and not callable(self.function):
             raise UsageError(f"transform must be a function of a row, not {self.function!r}.")
 
+    def places(self, share: Share) -> Iterator[Place | None]:
+        """The place of each batch in a share. Without a seed they are not worked out."""
+        if self.seed is None:
+            return repeat(None)
+        steps = range(share.first, share.deal.steps, share.stride)
+        turns = (share.deal.turns(share.rank, np.array([step]))[0] for step in steps)
+        return ((share.epoch, share.lanes.positions(each).tolist()) for each in turns)
+
     def rows(self, batch: Any, place: Place | None) -> list[Any]:
-        """The rows of a batch from the reader. `place` is needed only if there is a seed."""
+        """The transformed rows of a batch from the pipeline."""
         rows = batch if isinstance(batch, list) else to_rows(batch)
         if self.function is None:
             return rows

@@ -1,146 +1,193 @@
-"""Building batches in DataLoader workers.
+"""Building batches in worker processes, by way of a torch `DataLoader`.
 
-The main process tells the workers which step to build, so they keep no epoch or position that
+The main process tells the workers which steps to build, so they keep no epoch or position that
 could go stale, whether they persist or not.
 """
 
+import errno
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from itertools import count, islice
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, Sampler, get_worker_info
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Pack
-from shardfmt.storage.activity import Activity
-from shardfmt.torch.collate import TokenBatch, collate, to_tensors
-from shardfmt.torch.dataset import StreamingDataset
-from shardfmt.torch.shared_memory import Trays
+from shardfmt.torch.batches import BatchBuilder, Built
+from shardfmt.torch.shared_memory import SharedBuffers
 
 # A message from a worker costs as much as building several batches of tokens.
-_BUNDLE_TOKENS, _LARGEST_BUNDLE = 2**17, 16
+_MESSAGE_TOKENS, _MOST_BATCHES_A_MESSAGE = 2**17, 16
 
 
-class Step(NamedTuple):
-    """An order for a worker."""
+class WorkerPool:
+    """Worker processes that serve one pass at a time. After any error they are started anew.
 
-    number: int
-    bundle: int
-    """How many of the worker's steps to build from there."""
-    tray: int
-    share: Share | None
-    """The rank's, with each worker's first order of a pass."""
+    Args:
+        settings: Arguments for torch's `DataLoader`. With no workers, it only pins the batches.
+    """
 
-
-Built = tuple[Any, dict[str, int] | None]
-"""A batch, and what reading has cost since the one before."""
-
-
-class Steps(Sampler[Step]):
-    """The steps of the pass that `start` began."""
-
-    def __init__(self, workers: int, persist: bool) -> None:
-        self._workers, self._persist = max(1, workers), persist
-        self._lent, self._free = deque[int](), list[int]()
-        self._number = 0
-        self._share: Share
-        self._bundle: int
-
-    def start(
-        self, share: Share, bundle: int, bundles: Callable[[], Iterator[Any]]
-    ) -> Generator[Any, None, None]:
-        """The batches, in order, of `bundles` that each hold up to `bundle` of one worker's."""
-        self._share, self._bundle = share, bundle
-        self._number += 1
-        self._lent, self._free = deque(), []  # torch first waits out an earlier pass's orders.
-        return self._guarded(self._number, share.deal.steps, bundles())
-
-    def __iter__(self) -> Iterator[Step]:
-        share, bundle, workers = self._share, self._bundle, self._workers
-        return (
-            Step(step, bundle, self._lend_tray(), share if step < workers else None)
-            for first in range(0, share.deal.steps, workers * bundle)
-            for step in range(first, min(first + workers, share.deal.steps))
+    def __init__(self, builder: BatchBuilder, settings: dict[str, Any]) -> None:
+        self._builder, self._settings = builder, settings
+        self._workers = max(1, settings["num_workers"])
+        self._tasks = _Tasks(self._workers, settings["prefetch_factor"] or 1)
+        self._worker = _Worker(builder)
+        self._loader = DataLoader(
+            self._worker, None, sampler=self._tasks, collate_fn=_unchanged, **settings
         )
+        self._messages: Any = None
+        """torch's iterator, which owns the processes."""
+        self._serving: object = None
+        """Stands for the pass that has the workers."""
 
-    def _lend_tray(self) -> int:
-        self._lent.append(self._free.pop() if self._free else len(self._lent))
-        return self._lent[-1]
-
-    def _received(self, bundle: list[Built]) -> list[Built]:
-        """Bundles come in the order of their orders."""
-        self._free.append(self._lent.popleft())
-        return bundle
-
-    def _guarded(
-        self, number: int, steps: int, bundles: Iterator[Any]
-    ) -> Generator[Any, None, None]:
-        waiting = [deque[Built]() for _ in range(self._workers)]
-        for step in range(steps + 1):  # The last asks for one too many, which ends torch's pass.
-            if number != self._number:
-                raise UsageError(
-                    "A new pass has taken over this loader's persistent workers. "
-                    "For passes side by side, give each its own loader."
-                )
-            ours = waiting[step % self._workers]
-            try:
-                ours.extend(() if ours else self._received(next(bundles)))
-            except StopIteration:
-                return
-            except Exception:
-                # The error's traceback keeps the workers alive, and later forks would inherit them.
-                if not self._persist:
-                    getattr(bundles, "_shutdown_workers", lambda: None)()
-                raise
-            yield ours.popleft()
-
-
-class Batcher(Dataset[Any]):
-    def __init__(
-        self, dataset: StreamingDataset, collate_fn: Callable[[list[Any]], Any] | None
-    ) -> None:
-        self.dataset, self._collate_fn = dataset, collate_fn
-        self._is_stored = not (collate_fn or dataset._transform.function)
-        """Whether the batches hold the stored values, which no user's function has changed."""
-        self._trays = Trays()
-        self._stream: Iterator[tuple[int, Any]] = iter(())
+    @property
+    def is_busy(self) -> bool:
+        return self._serving is not None
 
     def batches(self, share: Share) -> Generator[Built, None, None]:
-        dataset, collate_fn, activity = self.dataset, self._collate_fn, Activity()
-        transform = dataset._transform
-        as_stored = self._is_stored
-        ragged = dataset._pipeline.ragged_columns() if as_stored else frozenset()
-        in_worker = get_worker_info() is not None
-        finish = TokenBatch if in_worker else to_tensors
-        with closing(dataset._batches(share, activity, in_worker)) as batches:
-            for batch, place in batches:
-                if collate_fn:
-                    built = transform.collated(collate_fn, batch, place)
-                elif as_stored and isinstance(batch, dict):
-                    built = finish(batch)
-                else:
-                    built = collate(transform.rows(batch, place), ragged)
-                yield built, activity.take_counts()
+        """Set the workers to a share at once. The batches end early if they are set to another."""
+        self._serving = ticket = object()
+        self._tasks.share, self._tasks.batches = share, self._batches_a_message(share)
+        if self._messages is not None:
+            self._wake()
+        if self._messages is None:
+            self._start()
+        return self._in_order(ticket, share)
 
-    def bundle(self) -> int:
-        """How many batches a worker sends at once. Users' functions may make them of any size."""
-        dataset, layout = self.dataset, self.dataset._pipeline.blend.layout
-        if not (isinstance(layout, Pack) and self._is_stored):
-            return 1
-        fitting = _BUNDLE_TOKENS // (layout.seq_len * dataset._cluster.batch_size)
-        return max(1, min(_LARGEST_BUNDLE, fitting))
+    def _start(self) -> None:
+        try:
+            self._messages = iter(self._loader)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise UsageError(
+                "Workers cannot start, because /dev/shm is full. Free or enlarge it (in Docker, "
+                "with --shm-size), or pass num_workers=0."
+            ) from error
+        # This runs when the pool is dropped, and at exit before multiprocessing waits for children.
+        self._end_workers = Finalize(self, _end_workers, [self._messages], exitpriority=0)
 
-    def __getitem__(self, order: Step) -> Any:
-        """torch hands orders to its workers in turn, so each goes on with a stream of its own."""
-        (step, bundle, tray, share), worker = order, get_worker_info()
-        if share is not None:
+    def _wake(self) -> None:
+        """Set persistent workers to the new tasks, or stop them if one has died meanwhile."""
+        with suppress(RuntimeError):  # torch's word for a dead worker, or one that has timed out.
+            if all(process.is_alive() for process in self._messages._workers):
+                iter(self._loader)
+                return
+        self._stop()
+
+    def _stop(self) -> None:
+        self._messages = self._loader._iterator = None
+        self._end_workers()
+
+    def _in_order(self, ticket: object, share: Share) -> Generator[Built, None, None]:
+        """Each message holds several batches of one worker, and the workers' batches alternate."""
+        waiting = [deque[Built]() for _ in range(self._workers)]
+        has_failed = False
+        try:
+            for step in range(share.first, share.deal.steps):
+                if self._serving is not ticket:
+                    return
+                ready = waiting[(step - share.first) % self._workers]
+                if not ready:
+                    has_failed = True
+                    first, batches = next(self._messages)
+                    if first != step:
+                        raise RuntimeError(f"A worker sent step {first} in place of {step}.")
+                    ready.extend(batches)
+                    has_failed = False
+                yield ready.popleft()
+        finally:
+            if self._serving is ticket:
+                self._serving = None
+                if has_failed or not self._settings["persistent_workers"]:
+                    self._stop()
+
+    def _batches_a_message(self, share: Share) -> int:
+        layout = self._builder.pipeline.layout
+        if not isinstance(layout, Pack) or self._builder.runs_user_code:
+            return 1  # Such batches may have any size.
+        fitting = _MESSAGE_TOKENS // (layout.seq_len * share.deal.batch_size)
+        return max(1, min(_MOST_BATCHES_A_MESSAGE, fitting))
+
+
+def _end_workers(messages: Any) -> None:
+    """End the processes of a torch iterator in a bounded time, whatever state they are in."""
+    processes = getattr(messages, "_workers", [])
+    if not processes:
+        return
+    if messages._worker_pids_set:  # Or torch would raise, wherever the main thread is by then.
+        messages._worker_pids_set = False
+        torch._C._remove_worker_pids(id(messages))
+    if not all(process.is_alive() for process in processes):
+        # The dead worker may have taken a lock with it, on which the others and torch would wait.
+        for process in processes:
+            process.kill()
+        messages._workers_done_event = threading.Event()
+    messages._shutdown_workers()
+    for process in processes:  # torch asks only with SIGTERM, and at exit not at all.
+        process.kill()
+        process.join(5)
+
+
+class _Task(NamedTuple):
+    """What one message from a worker is to hold."""
+
+    step: int
+    batches: int
+    """How many of the worker's steps to build, from `step` on."""
+    buffer: int
+    """The shared buffer to put them in."""
+    share: Share | None
+    """The rank's share, with each worker's first task of a pass."""
+
+
+class _Tasks(Sampler[_Task]):
+    """The tasks for a share. torch hands them to its workers in turn."""
+
+    share: Share
+    batches: int
+
+    def __init__(self, workers: int, prefetch_factor: int) -> None:
+        self._workers = workers
+        # torch has at most this many tasks under way, so a buffer is read before it is used again.
+        self._buffers = workers * prefetch_factor
+
+    def __iter__(self) -> Iterator[_Task]:
+        share, batches, workers = self.share, self.batches, self._workers
+        steps = (
+            step
+            for first in range(share.first, share.deal.steps, workers * batches)
+            for step in range(first, min(first + workers, share.deal.steps))
+        )
+        return (
+            _Task(step, batches, number % self._buffers, share if number < workers else None)
+            for number, step in enumerate(steps)
+        )
+
+
+class _Worker(Dataset[Any]):
+    """What runs in a worker: it goes on with a stream of its own, task after task."""
+
+    def __init__(self, builder: BatchBuilder) -> None:
+        self._builder, self._buffers = builder, SharedBuffers()
+        self._stream: Iterator[tuple[int, Built]] = iter(())
+
+    def __getitem__(self, task: _Task) -> Any:
+        worker = get_worker_info()
+        if task.share is not None:
             stride = worker.num_workers if worker else 1
-            self._stream = zip(count(step, stride), self.batches(share.of_worker(step, stride)))
-        built = dict(islice(self._stream, bundle))
-        if (first := next(iter(built), None)) != step:
-            raise RuntimeError(f"A worker was asked for step {step}, but its next one is {first}.")
-        batches = list(built.values())
-        return self._trays.put(tray, batches) if worker and self._is_stored else batches
+            batches = self._builder.batches(task.share.of_worker(task.step, stride), bool(worker))
+            self._stream = zip(count(task.step, stride), batches)
+        built = dict(islice(self._stream, task.batches))
+        message = min(built, default=None), list(built.values())
+        return self._buffers.put(task.buffer, message) if worker else message
+
+
+def _unchanged(message: Any) -> Any:
+    return message

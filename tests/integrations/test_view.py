@@ -130,7 +130,7 @@ def test_a_rank_decodes_its_share_and_a_random_sampler_each_block_once(tmp_path,
 
 
 def test_reading_out_of_order_at_a_high_cost_gets_a_warning(data, monkeypatch):
-    monkeypatch.setattr("shardfmt.torch.lookup._COSTLY", 1000)
+    monkeypatch.setattr("shardfmt.torch.map_view._COSTLY", 1000)
     view = StreamingDataset(data, batch_size=4, layout=Pad()).as_map()
     with pytest.warns(UserWarning, match='train_sampling_strategy="sequential"'):
         list(DataLoader(view, batch_size=4, shuffle=True))

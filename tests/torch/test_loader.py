@@ -145,16 +145,13 @@ def test_a_pass_keeps_its_epoch_when_another_is_set_while_its_workers_start(data
     assert list(batches) == epoch(data, 0)
 
 
-def test_an_old_pass_over_persistent_workers_raises_once_a_new_one_began(data):
+def test_an_old_pass_over_persistent_workers_goes_on_beside_a_new_one(data):
     each = shuffled(data, num_workers=2, torch_options={"persistent_workers": True})
     old = iter(each)
-    next(old)
+    first = next(old)
     unstarted = iter(each)
     new = iter(each)
-    for stale in (old, unstarted):
-        with pytest.raises(UsageError, match="its own loader"):
-            next(stale)
-    assert indices(new) == epoch(data, 0)
+    assert indices([first, *old]) == indices(unstarted) == indices(new) == epoch(data, 0)
 
 
 def test_peeking_does_not_move_the_epoch_or_a_loaded_place(data):

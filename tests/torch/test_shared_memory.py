@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from shardfmt import Pack
-from shardfmt.torch.shared_memory import Trays
+from shardfmt.torch.shared_memory import SharedBuffers
 from tests.support import loader, plain, write
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has trays.")
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has buffers.")
 
 OPTIONS = {"batch_size": 3, "shuffle": True}
 
@@ -23,7 +23,7 @@ def data(tmp_path_factory):
         {"image": {"bytes": random.bytes(n * 997 % 90_000)}, "label": n, "ids": np.arange(n % 4)}
         for n in range(200)
     )
-    return write(tmp_path_factory.mktemp("trays"), records)
+    return write(tmp_path_factory.mktemp("buffers"), records)
 
 
 def with_workers(data, **torch_options):
@@ -36,17 +36,19 @@ def epoch(data, number=0):
     return plain(list(batches))
 
 
-def bytes_on_trays(batches):
-    return os.fstat(batches._workers[0].dataset._trays._file).st_blocks * 512
+def bytes_on_buffers(batches):
+    return os.fstat(batches._persistent_pool._worker._buffers._file).st_blocks * 512
 
 
 @pytest.mark.parametrize(("method", "ahead"), [("fork", 1), ("fork", 4), ("spawn", 2)])
-def test_a_few_trays_carry_all_batches_unchanged(data, method, ahead):
-    batches = with_workers(data, multiprocessing_context=method, prefetch_factor=ahead)
+def test_a_few_buffers_carry_all_batches_unchanged(data, method, ahead):
+    batches = with_workers(
+        data, multiprocessing_context=method, prefetch_factor=ahead, persistent_workers=True
+    )
     found = list(batches)
     assert plain(found) == epoch(data)
     assert list(found[0]) == ["image", "label", "ids", "__id__", "__index__"]
-    assert 100_000 < bytes_on_trays(batches) < (2 * ahead + 1) * 280_000
+    assert 100_000 < bytes_on_buffers(batches) < (2 * ahead + 1) * 280_000
 
 
 def test_an_abandoned_pass_of_persistent_workers_does_not_spoil_the_next(data):
@@ -66,20 +68,20 @@ def test_batches_take_the_pipe_if_there_is_no_shared_memory(data, monkeypatch, c
     assert plain(list(batches)) == epoch(data)
 
 
-def test_bundles_of_packed_batches_take_the_trays(tmp_path):
+def test_bundles_of_packed_batches_take_the_buffers(tmp_path):
     records = ({"input_ids": np.arange(1 + n * 7 % 300)} for n in range(3000))
     options = {"batch_size": 2, "layout": Pack(256), "shuffle": True}
     data = write(tmp_path, records)
-    batches = loader(data, num_workers=2, **options)
+    batches = loader(data, num_workers=2, torch_options={"persistent_workers": True}, **options)
     assert plain(list(batches)) == plain(list(loader(data, **options)))
-    assert bytes_on_trays(batches) > 50_000
+    assert bytes_on_buffers(batches) > 50_000
 
 
 def test_batches_are_whole_on_leaving_the_pipe_where_torch_pins_them():
-    trays, values = Trays(), torch.arange(100_000)
-    sent = pickle.dumps(trays.put(3, [{"values": values}]))
+    buffers, values = SharedBuffers(), torch.arange(100_000)
+    sent = pickle.dumps(buffers.put(3, [{"values": values}]))
     assert len(sent) < 200
     [batch] = pickle.loads(sent)
     assert torch.equal(batch["values"], values)
-    del trays
-    assert pickle.loads(sent) == []  # Not from whichever file has that descriptor by now.
+    del buffers
+    assert pickle.loads(sent) is None  # Not from whichever file has that descriptor by now.

@@ -30,6 +30,11 @@ def methods_in(modules: str | tuple[str, ...]) -> Iterator[tuple[Any, str]]:
             yield frame.f_locals["self"], frame.f_code.co_name
 
 
+def fetcher() -> object | None:
+    """The object through which a torch loader is reading. Each pass has one in each process."""
+    return next((each for each, _ in methods_in("torch.utils.data._utils.fetch")), None)
+
+
 def trainer() -> Any:
     """The Hugging Face Trainer that is running, if any."""
     return next((each for each, _ in methods_in(TRAINER) if hasattr(each, "accelerator")), None)

@@ -3,11 +3,8 @@
 import warnings
 
 import numpy as np
-from pyarrow import types as pt
 
-from shardfmt.batch.columns import TARGETS
 from shardfmt.batch.pipeline import Pipeline
-from shardfmt.batch.source import Source
 from shardfmt.format.arrays import Flags
 from shardfmt.integrations.autodetect.sharing import Sharing
 from shardfmt.plan.deal import Tail
@@ -17,11 +14,10 @@ def harmless(
     filler: Flags, sharing: Sharing, pipeline: Pipeline, tail: Tail
 ) -> tuple[Flags, Flags]:
     """Which of a batch's rows to keep, and which to build as filler and not as plain copies."""
-    all_rows, layout = np.ones_like(filler), pipeline.blend.layout
+    all_rows, layout = np.ones_like(filler), pipeline.layout
     if sharing.purpose == "unknown":
         return all_rows, filler
-    is_marked = getattr(layout, "mark_filler", False)
-    is_ignored = all(_is_ignored(source, is_marked) for source in pipeline.sources)
+    is_ignored = pipeline.filler_is_ignored
     if sharing.takes_short_batches and not filler.all() and not (is_ignored and tail == "fill"):
         return ~filler, filler
     if sharing.purpose == "evaluation":
@@ -36,14 +32,3 @@ def harmless(
             stacklevel=2,
         )
     return all_rows, filler
-
-
-def _is_ignored(source: Source, is_marked: bool) -> bool:
-    """Whether a loss leaves out this source's filler, by labels of -100."""
-    if source.columns is None:
-        return False
-    others = source.columns.others
-    targets = [source.reader.schema.field(name).type for name in others if name in TARGETS]
-    if not targets:  # Another column, such as start_positions, may be the target, and is a copy.
-        return "labels" in source.columns.keys or not others
-    return is_marked or all(pt.is_integer(getattr(kind, "value_type", kind)) for kind in targets)

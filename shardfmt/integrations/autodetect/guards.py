@@ -1,15 +1,11 @@
 """Refusing the uses of a stream in which a trainer would lose data without a word."""
 
-from typing import Any
-
 import numpy as np
 from torch.utils.data import IterableDataset
 
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers
 from shardfmt.plan.deal import Deal
-from shardfmt.plan.layouts import Layout, Pack
-from shardfmt.torch.attention import with_attention
 
 WAYS_IN = (
     "  Trainer:    Trainer(model, args, train_dataset=dataset.as_map()), with\n"
@@ -50,23 +46,3 @@ def refuse_short_count(deal: Deal) -> None:
                 f"{workers} workers, it would end each epoch before the last samples. "
                 f"Use StreamingDataset(..., batch_size={size})."
             )
-
-
-def refuse_batch_attention(layout: Layout) -> None:
-    if isinstance(layout, Pack) and layout.attention in ("cu_seqlens", "flash"):
-        raise UsageError(
-            f"attention={layout.attention!r} describes a whole batch, but here the rows go one by "
-            "one to another collator. Use a StreamingDataLoader, or another kind of attention, or "
-            "none: Hugging Face models find the bounds from position_ids."
-        )
-
-
-def with_asked_attention(batch: Any, layout: Layout) -> Any:
-    """`with_attention`, which must have had something to work on if the layout asks for it."""
-    marked = with_attention(batch, layout)
-    if marked is batch and isinstance(layout, Pack) and layout.attention:
-        raise UsageError(
-            f"attention={layout.attention!r} is worked out from position_ids, after transform and "
-            "collate_fn. Have them return a dict that still holds that tensor."
-        )
-    return marked

@@ -7,9 +7,9 @@ epoch, and a split made with it would train on its own validation samples.
 import warnings
 from dataclasses import dataclass, field
 
+from shardfmt.batch.cursor import Cursor
 from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.sharing import trainers_purpose
-from shardfmt.torch.epoch import SharedEpoch
 
 _CAUSE = "Trainer reads this view inside another dataset, or in a loader that it has not prepared"
 _INSTEAD = (
@@ -19,13 +19,13 @@ _INSTEAD = (
 
 
 @dataclass
-class HiddenUse:
+class WrappedUse:
     varies: bool
     """Whether the rows depend on the epoch."""
     _said: set[str] = field(default_factory=set)
 
-    def warn(self, epoch: SharedEpoch, has_filler: bool) -> None:
-        is_stuck = self.varies and not epoch.changes
+    def warn(self, cursor: Cursor, has_filler: bool) -> None:
+        is_stuck = self.varies and not cursor.was_set
         purpose = trainers_purpose()[0] if is_stuck or has_filler else "unknown"
         if purpose == "training" and is_stuck and callers.trainer().state.num_train_epochs > 1:
             self._say("every epoch gets the rows, the order and the seeds of epoch 0")
@@ -35,4 +35,4 @@ class HiddenUse:
     def _say(self, effect: str) -> None:
         if effect not in self._said:
             self._said.add(effect)
-            warnings.warn(f"{_CAUSE}, so {effect}. {_INSTEAD}", stacklevel=4)
+            warnings.warn(f"{_CAUSE}, so {effect}. {_INSTEAD}", stacklevel=5)

@@ -1,4 +1,4 @@
-"""An optional check that all ranks were set up alike. It is a collective."""
+"""The collectives that users may ask for. Reading itself makes none."""
 
 import json
 from collections import defaultdict
@@ -6,16 +6,42 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.torch.mesh import process_group
+
+
+def process_group(group: Any) -> Any:
+    """For a collective. A mesh of one dimension stands for its group, as in `data_parallel`."""
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim > 1:
+        raise UsageError(
+            f"group must be a process group or a mesh of one dimension, but this mesh has "
+            f'{group.ndim}. Pass one of them, as in mesh["dp"], or nothing for all ranks.'
+        )
+    return group.get_group()
+
+
+def collective_device(group: Any, preferred: torch.device) -> torch.device:
+    """A device on which `group` can run a collective: `preferred` if it can, and else its own.
+
+    The name of the group's backend does not tell. A group that was started without one is called
+    "undefined", and on a machine with GPUs it has NCCL alone.
+    """
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    # Without an index, a device is the current one of its kind.
+    return preferred if preferred.type in kinds else torch.device(kinds[0])
 
 
 def check_agreement(
     settings: dict[str, Any], place: tuple[int, int], replication: int, group: Any
 ) -> None:
-    """`place` is this rank and the number of ranks, counting replicas as one."""
+    """Raise on every rank unless all have the same settings, and every share has a reader.
+
+    `place` is this rank and the number of ranks, counting replicas as one.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("check_ranks needs a process group. Call init_process_group first.")
     ours = json.dumps(settings | {"rank": place[0]}).encode()
@@ -40,7 +66,7 @@ def check_agreement(
 
 def _gathered(data: bytes, group: Any) -> list[bytes]:
     """As tensors, since `all_gather_object` would unpickle what the others send."""
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    device = collective_device(group, torch.device("cpu"))
     size = torch.tensor([len(data)], device=device)
     dist.all_reduce(size, dist.ReduceOp.MAX, group)
     ours = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device=device)

@@ -1,0 +1,106 @@
+"""`StreamingDataset` and `StreamingDataLoader`: the core classes, with guards for trainers."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from shardfmt.errors import UsageError
+from shardfmt.integrations.autodetect import callers, guards
+from shardfmt.integrations.autodetect.first_batches import watch_cache, watch_loader
+from shardfmt.integrations.autodetect.lightning_epoch import SamplerEpoch
+from shardfmt.integrations.autodetect.sharing import calling_loader
+from shardfmt.integrations.autodetect.view import MapView
+from shardfmt.models.collator_check import CheckedCollator
+from shardfmt.plan.state import Position
+from shardfmt.torch.batches import Collator
+from shardfmt.torch.dataset import RankDataset
+from shardfmt.torch.loader import BatchIterator, BatchLoader
+
+
+class StreamingDataset(RankDataset):
+    __doc__ = RankDataset.__doc__
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and so the shuffle, of the passes that start from now on."""
+        if callers.is_within(callers.ACCELERATE):  # With dispatch, only rank 0 would iterate.
+            guards.refuse_sharing_again(self._ranks.resolve()[1])
+        super().set_epoch(epoch)
+
+    def as_map(self) -> MapView:
+        """All ranks' rows by number, for Trainer and `accelerator.prepare`, which share them out.
+
+        Any sampler gets every sample once. Read in order, each rank streams only its own share.
+        """
+        return MapView(self)
+
+    def as_trl(self) -> Any:
+        """`as_map()` as a `datasets.Dataset`, for `SFTTrainer` with `skip_prepare_dataset`."""
+        if importlib.util.find_spec("datasets") is None:
+            raise UsageError("as_trl() needs the package datasets. Run: pip install trl")
+        from shardfmt.integrations.trl import TrlDataset
+
+        return TrlDataset(self.as_map())
+
+    def __len__(self) -> int:
+        """This rank's rows in every epoch, with filler."""
+        guards.refuse_short_count(self._share(Position()).deal)
+        # Trainer asks before each run, and in the main process.
+        if callers.is_within(callers.TRAINER) and (loader := calling_loader(self)[0]) is not None:
+            watch_loader(loader, self._pipeline.layout, is_strict=False)
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        guards.refuse_sharing_again(self._ranks.resolve()[1])
+        return super().__iter__()
+
+
+class StreamingDataLoader(BatchLoader):
+    __doc__ = BatchLoader.__doc__
+
+    def __init__(
+        self,
+        dataset: StreamingDataset,
+        *,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **torch_options: Any,
+    ) -> None:
+        super().__init__(dataset, num_workers=num_workers, collate_fn=collate_fn, **torch_options)
+        sampler: Any = self.sampler
+        sampler.set_epoch = self._sampler_epoch = SamplerEpoch(sampler.set_epoch, self._cursor)
+
+    @property  # type: ignore[override]
+    def dataset(self) -> StreamingDataset:
+        """The dataset that this loader reads."""
+        dataset: StreamingDataset = vars(self)["dataset"]
+        # To resume, Trainer builds another loader round the dataset, and tells neither the epoch.
+        if (epoch := callers.resumed_epoch()) is not None:
+            dataset.set_epoch(epoch)
+        return dataset
+
+    @dataset.setter
+    def dataset(self, dataset: StreamingDataset) -> None:
+        vars(self)["dataset"] = dataset  # Lightning looks there.
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, on every rank."""
+        watch_cache(self, self._dataset._pipeline.layout, is_strict=False)
+        return super().__len__()
+
+    def __iter__(self) -> BatchIterator:  # type: ignore[override]
+        guards.refuse_sharing_again(self._dataset._ranks.resolve()[1])
+        batches = super().__iter__()
+        self._sampler_epoch.note_pass(batches)
+        return batches
+
+    def __getitem__(self, index: int) -> NoReturn:
+        raise TypeError(
+            "A StreamingDataLoader is no dataset, and can only be iterated. "
+            f"Give a trainer a view of its dataset:\n{guards.WAYS_IN}"
+        )
+
+    def _collator(self) -> Collator | None:
+        collator, layout = super()._collator(), self._dataset._pipeline.layout
+        if collator is None or layout is None:
+            return collator
+        return CheckedCollator(collator, layout, checks_bounds=False)
