@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, BinaryIO, Protocol
 
 import pyarrow as pa
 
+from shardfmt.converters.findings import Found
 from shardfmt.storage.remote import RemoteStore
 from shardfmt.storage.store import Store
 
@@ -34,6 +36,8 @@ class Chunk:
     """The rows among these that could not be read, if the user chose to skip such rows."""
     originals: Sequence[dict[str, Any]] | None = None
     """The records as Python values, if they were. These keep each object's own keys, in order."""
+    findings: Sequence[Found] = ()
+    """What the user should know about the source. A worker must not warn by itself."""
 
 
 class Piece(Protocol):
@@ -47,6 +51,12 @@ class Piece(Protocol):
 
 
 class Source(Protocol):
+    """One input, such as a file or a table. Its pieces are shared out among the workers."""
+
+    @property
+    def name(self) -> str:
+        """As messages show it. Every place in the source starts with it."""
+
     @property
     def size(self) -> int:
         """Its bytes, as a measure of the work."""
@@ -59,8 +69,16 @@ class Source(Protocol):
         """Up to `count` pieces of about equal size, in order."""
 
 
+def even_ranges(total: int, count: int) -> list[range]:
+    """`range(total)` in `count` consecutive parts, or in fewer if some would be empty."""
+    count = max(1, min(count, total))
+    return [range(*ends) for ends in pairwise(total * n // count for n in range(count + 1))]
+
+
 @dataclass(frozen=True)
 class File:
+    """A local or remote file, as it was when it was found."""
+
     store: Store
     """Opened at the file itself."""
     size: int
@@ -81,14 +99,14 @@ def probe(store: Store, size: int) -> tuple[File, bytes]:
         identity = reply.version and f"{store.location} {reply.total} {reply.version}"
         return File(store, reply.total, identity), reply.data
     with store.open("") as stream:
-        facts = os.fstat(stream.fileno())
-        identity = f"{os.path.realpath(stream.name)} {facts.st_size} {facts.st_mtime_ns}"
-        return File(store, facts.st_size, identity), stream.read(size)
+        status = os.fstat(stream.fileno())
+        identity = f"{os.path.realpath(stream.name)} {status.st_size} {status.st_mtime_ns}"
+        return File(store, status.st_size, identity), stream.read(size)
 
 
 @dataclass(frozen=True)
 class FileSource:
-    """What the sources that read one file have in common."""
+    """The base of sources that read one file. A subclass adds `read`, and is its own one piece."""
 
     file: File
 
@@ -103,6 +121,12 @@ class FileSource:
     @property
     def identity(self) -> str | None:
         return self.file.identity
+
+    def split(self, count: int) -> list[Piece]:
+        return [self]
+
+    def read(self) -> Iterator[Chunk]:
+        raise NotImplementedError
 
 
 Inputs = dict[str, list[Source]]

@@ -1,7 +1,6 @@
 """An export is written out of sight, and takes its name only once it is whole."""
 
 import os
-import re
 import secrets
 import shutil
 import tempfile
@@ -10,39 +9,39 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardfmt import options
-from shardfmt.converters.formats.mds.index import INDEX_FILE
+from shardfmt.converters.formats.format import Folder
 from shardfmt.errors import StorageError
 from shardfmt.storage.store import Store
 
-_MDS_FILE = re.compile(r"index\.json|shard\.\d+\.mds(\.\w+)?")
-
 
 @contextmanager
-def staged(out: Store, is_folder: bool, overwrite: bool) -> Iterator[Path]:
-    """Gives the local path to write to. A folder is an MDS dataset."""
+def staged(out: Store, folder: Folder | None, overwrite: bool) -> Iterator[Path]:
+    """Gives the local path to write to. `folder` is None for an export of one file."""
     target = None if out.is_remote else Path(os.path.realpath(os.path.expanduser(out.location)))
-    _check_free(out, target, is_folder, overwrite)
+    _check_free(out, target, folder, overwrite)
     if target:
         target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(None, ".shardfmt-export-", target and target.parent) as stage:
         path = Path(stage, "new")
         yield path
-        old = _check_free(out, target, is_folder, overwrite)  # Writing may have taken hours.
+        old = _check_free(out, target, folder, overwrite)  # Writing may have taken hours.
         if target is None:
-            _upload(path, out, old)
+            _upload(path, out, folder, old)
         else:
             _move(path, target, overwrite)
 
 
-def _check_free(out: Store, target: Path | None, is_folder: bool, overwrite: bool) -> list[str]:
+def _check_free(
+    out: Store, target: Path | None, folder: Folder | None, overwrite: bool
+) -> list[str]:
     """The files that are in the way and may be replaced."""
-    if target and target.exists() and not (target.is_dir() if is_folder else target.is_file()):
-        wanted = "folder" if is_folder else "file"
+    if target and target.exists() and not (target.is_dir() if folder else target.is_file()):
+        wanted = "folder" if folder else "file"
         raise StorageError(f"{out.location} exists and is not a {wanted}. Choose another --out.")
-    old = sorted(out.files()) if is_folder else [""] * out.exists("")
-    if others := [name for name in old if is_folder and not _MDS_FILE.fullmatch(name)]:
+    old = sorted(out.files()) if folder else [""] * out.exists("")
+    if folder and (others := [name for name in old if not folder.exported.fullmatch(name)]):
         raise StorageError(
-            f"{out.location} holds files that are no part of an MDS dataset: "
+            f"{out.location} holds files that are no part of {folder.called}: "
             f"{options.quoted(others, 5)}. Choose an empty folder."
         )
     if old and not overwrite:
@@ -70,16 +69,16 @@ def _move(path: Path, target: Path, overwrite: bool) -> None:
             path.replace(target)
 
 
-def _upload(path: Path, out: Store, old: list[str]) -> None:
-    if not path.is_dir():
+def _upload(path: Path, out: Store, folder: Folder | None, old: list[str]) -> None:
+    if folder is None:
         _upload_file(path, out, "")
         return
     # Without its index, a folder is not a dataset to any reader.
-    shards = sorted(file.name for file in path.iterdir() if file.name != INDEX_FILE)
-    out.delete_all([name for name in old if name == INDEX_FILE])
-    for name in [*shards, INDEX_FILE]:
+    shards = sorted(file.name for file in path.iterdir() if file.name != folder.index)
+    out.delete_all([name for name in old if name == folder.index])
+    for name in [*shards, folder.index]:
         _upload_file(path / name, out, name)
-    out.delete_all(sorted(set(old).difference(shards, [INDEX_FILE])))
+    out.delete_all(sorted(set(old).difference(shards, [folder.index])))
 
 
 def _upload_file(path: Path, out: Store, name: str) -> None:

@@ -3,60 +3,57 @@
 import os
 import stat
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+from shardfmt.converters.files.bookkeeping import warn_of_local
+from shardfmt.converters.files.content import HEAD_SIZE, Content
 from shardfmt.converters.files.folders import Listed, is_description
 from shardfmt.converters.files.listing import list_files
-from shardfmt.converters.files.opening import HEAD_SIZE, Content
 from shardfmt.converters.files.pipes import piped_file
 from shardfmt.converters.files.recognise import format_of, stem_of
-from shardfmt.converters.formats.arrow import ipc as arrow
+from shardfmt.converters.formats import all_formats
 from shardfmt.converters.formats.arrow.expansion import check_depth
-from shardfmt.converters.formats.arrow.parquet import parquet_file
-from shardfmt.converters.formats.csv.source import delimited
-from shardfmt.converters.formats.json.document import json_document
-from shardfmt.converters.formats.json.lines import json_lines
-from shardfmt.converters.formats.mds.source import mds_dataset
-from shardfmt.converters.formats.tar.source import web_dataset
-from shardfmt.converters.formats.text import plain_text
-from shardfmt.converters.reading import Reading
+from shardfmt.converters.formats.arrow.table import TableSource
+from shardfmt.converters.options import Options
 from shardfmt.converters.source import Source, probe
 from shardfmt.errors import InputError, UsageError
 from shardfmt.storage.ahead import map_ahead
+from shardfmt.storage.local import LocalStore
 from shardfmt.storage.store import Store
 
-_DEFAULT = Reading()
 
-_BINARY_READERS: dict[str, Callable[[Content, Reading], Source]] = {
-    "parquet": parquet_file,
-    "arrow": arrow.ipc,
-    "tar": web_dataset,
-}
-_TEXT_READERS: dict[str, Callable[[Content, Reading], Source]] = {
-    "jsonl": json_lines,
-    "json": json_document,
-    "csv": lambda content, reading: delimited(content, reading, ","),
-    "tsv": lambda content, reading: delimited(content, reading, "\t"),
-    "text": plain_text,
-}
-
-
-def find_sources(source: Any, out: Store, reading: Reading = _DEFAULT) -> list[Source]:
+def find_sources(source: Any, out: Store, options: Options) -> list[Source]:
     """The sources in a path, glob, folder, URL, pipe or Arrow table, or in a list of these."""
+    sources: list[Source] = []
+    named: list[Store] = []
+    for item in _items(source):
+        if isinstance(item, pa.Table):
+            sources.append(TableSource(item))
+        elif _is_pipe(item):
+            file = piped_file(item)
+            sources += _read(Content.of(file, file.store.read("", 0, HEAD_SIZE)), options)
+        else:
+            files = list_files(item, out, options)
+            sources += _in_files(files, options)
+            named += [listed.store for listed in files if listed.is_named]
+    # All together, since a shell hands over the matches of a glob one by one.
+    warn_of_local(store.location for store in named if isinstance(store, LocalStore))
+    return sources
+
+
+def _items(source: Any) -> list[Any]:
+    """Tables, and paths as text."""
     if isinstance(source, pa.Table | pa.RecordBatch):
         check_depth(source.schema)
-        return [arrow.Table(pa.table(source))]
+        return [pa.table(source)]
     if isinstance(source, str | os.PathLike):
-        if _is_pipe(path := os.fspath(source)):
-            file = piped_file(path)
-            return _read_as(Content.of(file, file.store.read("", 0, HEAD_SIZE)), None, reading)
-        return _in_files(list_files(path, out, reading), reading)
+        return [os.fspath(source)]
     if isinstance(source, Sequence | Iterator) and not isinstance(source, bytes):
-        if found := [each for item in source for each in find_sources(item, out, reading)]:
+        if found := [each for item in source for each in _items(item)]:
             return found
         raise UsageError("The list of sources is empty.")
     raise UsageError(
@@ -74,11 +71,11 @@ def _is_pipe(path: str) -> bool:
     return path == "-"
 
 
-def _in_files(files: list[Listed], reading: Reading) -> list[Source]:
-    def find(listed: Listed) -> tuple[list[Source], bool]:
+def _in_files(files: list[Listed], options: Options) -> list[Source]:
+    def find(listed: Listed) -> tuple[Sequence[Source], bool]:
         file, head = probe(listed.store, HEAD_SIZE)
-        describes = not reading.format and is_description(file.shown, head)
-        return _read_as(Content.of(file, head), listed.folder, reading), describes
+        describes = not options.format and is_description(file.shown, head)
+        return _read(Content.of(file, head, listed.folder), options), describes
 
     found = list(map_ahead(find, files, files[0].store.is_remote))
     lone = [listed.store for listed, (_, flag) in zip(files, found, strict=True) if flag]
@@ -104,14 +101,8 @@ def _warn_of_copies(files: list[Listed]) -> None:
             return
 
 
-def _read_as(content: Content, folder: Store | None, reading: Reading) -> list[Source]:
-    name, kind = content.file.shown, reading.format or format_of(content, reading)
-    if kind == "mds":
-        if folder is None:
-            raise InputError(f"{name}: MDS is read by its folder or its index.json. Name that.")
-        return mds_dataset(content.file, folder, reading) or [arrow.Table(pa.table({}))]
-    if kind in _BINARY_READERS:
-        return [_BINARY_READERS[kind](content, reading)]
-    if not content.file.size:
-        warnings.warn(f"{name} is empty.", stacklevel=2)
-    return [_TEXT_READERS[kind](content.as_text(reading.encoding), reading)]
+def _read(content: Content, options: Options) -> Sequence[Source]:
+    format = all_formats()[options.format or format_of(content, options)]
+    if format.is_text and not content.file.size:
+        warnings.warn(f"{content.file.shown} is empty.", stacklevel=2)
+    return format.read(content.as_text(options.encoding) if format.is_text else content, options)

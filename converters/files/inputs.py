@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from shardfmt import options
+from shardfmt import options as checks
 from shardfmt.converters import user_code
 from shardfmt.converters.builder import Builder
 from shardfmt.converters.files.discover import find_sources
 from shardfmt.converters.formats.generators import builder_splits
-from shardfmt.converters.reading import Reading
+from shardfmt.converters.options import Options
 from shardfmt.converters.source import Inputs, Source
 from shardfmt.errors import InputError, StorageError, UsageError
 from shardfmt.storage import open_store
@@ -31,35 +31,43 @@ class _SavedSplits(msgspec.Struct):
     splits: list[str]
 
 
-def find_inputs(source: Any, out: Store, reading: Reading) -> Inputs:
+def find_inputs(source: Any, out: Store, options: Options) -> Inputs:
+    if isinstance(source, str | os.PathLike):
+        source = _named_by(os.fspath(source), options)
+    return _inputs(source, out, options)
+
+
+def _inputs(source: Any, out: Store, options: Options) -> Inputs:
     if isinstance(source, list | tuple) and source and _may_be_source(source):
-        each = [find_inputs(item, out, reading) for item in source]
+        paths = str | os.PathLike
+        items = [_named_by(os.fspath(i), options) if isinstance(i, paths) else i for i in source]
+        if all(isinstance(item, str) for item in items):
+            return {WHOLE: find_sources(items, out, options)}
+        each = [_inputs(item, out, options) for item in items]
         if len(each) == 1:
             return each[0]
         return {WHOLE: [found for inputs in each for found in _whole(inputs, "A list's item")]}
-    if isinstance(source, str | os.PathLike):
-        source = _named_by(os.fspath(source), reading)
     if isinstance(source, type) and issubclass(source, _builder_kinds()):
         source = _instance(source)
     if isinstance(source, Mapping) and source and all(map(_may_be_source, source.values())):
         return {
-            _split_name(name): _whole(find_inputs(item, out, reading), f"The split {name!r}")
+            _split_name(name): _whole(find_inputs(item, out, options), f"The split {name!r}")
             for name, item in source.items()
         }
     if isinstance(source, _builder_kinds()):
         find: Any = (
             builder_splits if isinstance(source, Builder) else _hugging_face().builder_splits
         )
-        found = find(source, reading.skip_bad_rows, out)
+        found = find(source, options.skip_bad_rows, out)
         return {WHOLE if s is None else _split_name(s): [each] for s, each in found.items()}
     if isinstance(source, _of_datasets("Dataset", "IterableDataset")):
-        return {WHOLE: [_hugging_face().dataset_source(source, reading.skip_bad_rows, out)]}
-    return {WHOLE: find_sources(source, out, reading)}
+        return {WHOLE: [_hugging_face().dataset_source(source, options.skip_bad_rows, out)]}
+    return {WHOLE: find_sources(source, out, options)}
 
 
-def _named_by(path: str, reading: Reading) -> Any:
+def _named_by(path: str, options: Options) -> Any:
     """What a script defines, or the splits of a folder from `save_to_disk`; else the path."""
-    if not reading.format and (reference := user_code.parse_reference(path)):
+    if not options.format and (reference := user_code.parse_reference(path)):
         file, name = reference
         return user_code.named_in(file, name) if name else _only_builder(file)
     # A remote path with an ending is a file or a glob, and is spared the request.
@@ -86,7 +94,7 @@ def _only_builder(file: str) -> type:
             "GeneratorBasedBuilder. To convert its text, pass --format text."
         )
     if len(leaves) > 1:
-        names = options.quoted(kind.__name__ for kind in leaves)
+        names = checks.quoted(kind.__name__ for kind in leaves)
         raise UsageError(f"{file} defines the builders {names}. Choose one, as in {file}:NAME.")
     return leaves[0]
 
@@ -105,7 +113,7 @@ def _instance(kind: type) -> Any:
 
 def _whole(inputs: Inputs, what: str) -> list[Source]:
     if WHOLE not in inputs:
-        raise UsageError(f"{what} has the splits {options.quoted(inputs)}. Convert it by itself.")
+        raise UsageError(f"{what} has the splits {checks.quoted(inputs)}. Convert it by itself.")
     return inputs[WHOLE]
 
 
@@ -137,6 +145,6 @@ def _of_datasets(*names: str) -> tuple[type, ...]:
 
 
 def _hugging_face() -> Any:
-    from shardfmt.converters.formats.huggingface import inputs as huggingface
+    from shardfmt.converters.formats.huggingface import inputs
 
-    return huggingface
+    return inputs

@@ -1,41 +1,49 @@
 """Text files, cut into pieces that each hold whole lines."""
 
-import codecs
 import functools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
 
-from shardfmt.converters.files.opening import Content, Held
-from shardfmt.converters.source import Chunk, FileSource, Piece
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.source import Chunk, FileSource, Piece, even_ranges
 from shardfmt.errors import InputError
 from shardfmt.format import shard
 
 READ_SIZE = 2**20
 # If any number of pieces may have bad rows, they cannot each count all the lines before them.
 _MOST_COUNTED = 2**27
+_MOST_IN_MEMORY = 2**25
 
 
 @dataclass(frozen=True)
 class TextFile(FileSource):
-    """A file in any format that `reader` reads from `Lines`."""
+    """A file in any format that `reader` reads from `Lines`, or a piece of such a file."""
 
     content: Content
     reader: Callable[["Lines"], Iterator[Chunk]]
     skip_bad_rows: bool
-    smallest_piece: int | None = 1
+    smallest_piece: int | None
     """None if the format has no place to start but the first byte."""
+    start: int = 0
+    stop: int | None = None
+    """A piece has the lines that start from byte `start` up to this one."""
 
     def split(self, count: int) -> list[Piece]:
         if self.smallest_piece is None or not self.content.is_plain:
-            return [_Stretch(self, 0, None)]
-        count = max(1, min(count, self.size // self.smallest_piece))
-        cuts = [self.size * number // count for number in range(count + 1)]
-        return [_Stretch(self, start, stop) for start, stop in pairwise(cuts)]
+            return [self]
+        spans = even_ranges(self.size, min(count, self.size // self.smallest_piece))
+        # The first line is the first piece's, however long the preamble is.
+        stops = sorted({max(span.stop, len(self.content.preamble) + 1) for span in spans})
+        return [replace(self, start=a, stop=b) for a, b in zip([0, *stops], stops, strict=False)]
+
+    def read(self) -> Iterator[Chunk]:
+        with self.content.open() as (stream, position):
+            yield from self.reader(Lines(self, stream, position))
 
 
 def text_file(
@@ -43,40 +51,43 @@ def text_file(
     reader: Callable[["Lines"], Iterator[Chunk]],
     skip_bad_rows: bool,
     smallest_piece: int | None = 1,
-) -> TextFile:
-    return TextFile(content.file, content.recognised(), reader, skip_bad_rows, smallest_piece)
+) -> list[TextFile]:
+    return [TextFile(content.file, content.recognised(), reader, skip_bad_rows, smallest_piece)]
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """The lines that start from byte `start` up to byte `stop`."""
+class OpenRecord:
+    """A record whose end has not been seen. A large one waits on disk: it may prove too large."""
 
-    source: TextFile
-    start: int
-    stop: int | None
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
 
-    @property
-    def name(self) -> str:
-        return self.source.name
+    def add(self, data: bytes) -> None:
+        self.size += self._file.write(data)
 
-    def read(self) -> Iterator[Chunk]:
-        with self.source.content.open() as (stream, position):
-            yield from self.source.reader(Lines(self, stream, position))
+    def take(self) -> bytes:
+        """All that was added. It is then empty again."""
+        self._file.seek(0)
+        data, self.size = self._file.read(self.size), 0
+        self._file.seek(0)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Lines:
     """An open piece of a text file. Its lines are numbered from 0."""
 
-    def __init__(self, piece: _Stretch, stream: BinaryIO, position: Callable[[], int]) -> None:
+    def __init__(self, piece: TextFile, stream: BinaryIO, position: Callable[[], int]) -> None:
         self._piece, self._stream, self._position = piece, stream, position
-        self.file, self.skip_bad_rows = piece.source.file, piece.source.skip_bad_rows
+        self.file, self.skip_bad_rows = piece.file, piece.skip_bad_rows
         self.passed = 0
         """The lines before the latest block."""
         self.begin = self._seek_first_line()
-        """The byte at which line 0 starts."""
+        """The byte at which line 0 starts; 0 in the file's first piece."""
         self.limit, self.too_large = shard.MAX_SAMPLE_SIZE, shard.TOO_LARGE
         """The size of the longest line, and what to say of a longer one."""
-        self._mark = b"" if self.begin else codecs.BOM_UTF8
 
     @property
     def done(self) -> float:
@@ -97,7 +108,7 @@ class Lines:
 
     def read(self) -> bytes:
         """The next MiB or so, wherever it ends, for a reader that takes the whole file."""
-        return self._unmarked(self._stream.read(max(READ_SIZE, 4)))
+        return self._stream.read(READ_SIZE)
 
     def place(self, line: int) -> str:
         if self.skip_bad_rows and self.begin > _MOST_COUNTED:
@@ -108,7 +119,7 @@ class Lines:
         """Says where each of some rows starts, given their lines as counted from `first`."""
         return lambda row: self.place(first + (numbers[row] if numbers else 0))
 
-    def hold(self, held: Held, data: bytes, line: int) -> None:
+    def hold(self, held: OpenRecord, data: bytes, line: int) -> None:
         """Add to the record that starts on `line`."""
         if held.size + len(data) > self.limit:
             raise InputError(f"{self.place(line)}: {self.too_large}")
@@ -131,27 +142,23 @@ class Lines:
             count = _line_ends(text)
             if not text.endswith(b"\n"):
                 text, count = self._with_last_line_whole(text, self.passed + count), count + 1
-            yield self._unmarked(text)
+            yield text
             self.passed += count
 
     def _with_last_line_whole(self, text: bytes, line: int) -> bytes:
         cut = text.rfind(b"\n") + 1
-        with closing(Held()) as held:
+        with closing(OpenRecord()) as held:
             part = text[cut:]
             while part:
                 self.hold(held, part, line)
                 part = b"" if part.endswith(b"\n") else self._stream.readline(READ_SIZE)
             return b"".join([memoryview(text)[:cut], held.take()])
 
-    def _unmarked(self, text: bytes) -> bytes:
-        mark, self._mark = self._mark, b""
-        return text.removeprefix(mark)
-
     @functools.cached_property
     def _lines_before(self) -> int:
         """Counted only when a message needs them."""
         if not self.begin:
-            return 0
+            return self._piece.content.preamble.count(b"\n")
         with self.file.open() as stream:
             sizes = (min(READ_SIZE, self.begin - at) for at in range(0, self.begin, READ_SIZE))
             return sum(_line_ends(stream.read(size)) for size in sizes)

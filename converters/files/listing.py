@@ -10,9 +10,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardfmt.converters.files.folders import Listed, data_files, is_dataset_file, listed
-from shardfmt.converters.formats.mds.index import INDEX_FILE
-from shardfmt.converters.reading import Reading
+from shardfmt.converters.files.bookkeeping import warn_of_named
+from shardfmt.converters.files.folders import Listed, data_files, is_dataset_file, is_index, listed
+from shardfmt.converters.formats import all_formats
+from shardfmt.converters.options import Options
 from shardfmt.errors import DeniedError, InputError, NotFoundError
 from shardfmt.storage import open_store
 from shardfmt.storage.local import LocalStore
@@ -22,18 +23,18 @@ _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-def list_files(given: str, out: Store, reading: Reading) -> list[Listed]:
+def list_files(given: str, out: Store, options: Options) -> list[Listed]:
     """At least one file. What lies in `out` is not part of a folder."""
     store = open_store(given)
     if store.is_remote:
-        files = _remote(given, store, out, reading)
+        files = _remote(given, store, out, options)
     else:
-        files = _local(store.location, out, reading)
+        files = _local(store.location, out, options)
     if not files and (numbers := _RANGE.search(given)):
         first, last = numbers.groups()
         for number in range(int(first), int(last) + 1):
             name = f"{given[: numbers.start()]}{number:0{len(first)}}{given[numbers.end() :]}"
-            files += list_files(name, out, reading)
+            files += list_files(name, out, options)
     if not files:
         raise InputError(f"{store.location}: no such file or folder. Check the path.")
     return files
@@ -41,10 +42,12 @@ def list_files(given: str, out: Store, reading: Reading) -> list[Listed]:
 
 def _one_file(given: str, store: Store) -> Listed:
     folder, slash, name = given.rpartition("/")
-    return Listed(store, open_store(folder or slash or ".") if name == INDEX_FILE else None)
+    return Listed(
+        store, open_store(folder or slash or ".") if is_index(name) else None, is_named=True
+    )
 
 
-def _local(given: str, out: Store, reading: Reading) -> list[Listed]:
+def _local(given: str, out: Store, options: Options) -> list[Listed]:
     path = os.path.expanduser(given)
     matches = [path] if os.path.exists(path) else _local_matches(path)
     output = Path(out.location).expanduser().resolve()
@@ -59,7 +62,7 @@ def _local(given: str, out: Store, reading: Reading) -> list[Listed]:
             names = [
                 n for n in store.files() if not Path(match, n).resolve().is_relative_to(output)
             ]
-            files += data_files(store, names, reading)
+            files += data_files(match, names, options)
     return files
 
 
@@ -75,9 +78,12 @@ def _is_dataset(path: str) -> bool:
     return all(map(is_dataset_file, LocalStore(path).files() if os.path.isdir(path) else [path]))
 
 
-def _remote(given: str, store: Store, out: Store, reading: Reading) -> list[Listed]:
-    if reading.format == "mds" and _has_index(store):  # So it need not be listed.
-        return [listed(store, INDEX_FILE)]
+def _remote(given: str, store: Store, out: Store, options: Options) -> list[Listed]:
+    layout = all_formats()[options.format].folder if options.format else None
+    if layout:  # So it need not be listed.
+        with suppress(DeniedError):
+            if store.exists(layout.index):
+                return [listed(store, layout.index)]
     try:
         store.size("")
         return [_one_file(given, store)]
@@ -90,19 +96,15 @@ def _remote(given: str, store: Store, out: Store, reading: Reading) -> list[List
                 return []
             raise error from None
     if names:
-        return data_files(store, names, reading)
+        return data_files(given, names, options)
     if not (wildcard := _WILDCARD.search(given)):
         return []
     cut = given.rindex("/", 0, wildcard.start())
     folder, pattern = open_store(given[:cut]), given[cut + 1 :].split("/")
-    names = [name for name in sorted(folder.files()) if _matches(name.split("/"), pattern)]
-    return [listed(folder, n) for n in [n for n in names if not is_dataset_file(n)] or names]
-
-
-def _has_index(folder: Store) -> bool:
-    with suppress(DeniedError):
-        return folder.exists(INDEX_FILE)
-    return False
+    names = sorted(folder.files())
+    matches = [name for name in names if _matches(name.split("/"), pattern)]
+    warn_of_named(folder, names, matches)
+    return [listed(folder, n) for n in [n for n in matches if not is_dataset_file(n)] or matches]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

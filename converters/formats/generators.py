@@ -4,16 +4,14 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 from shardfmt.converters.builder import Builder
-from shardfmt.converters.rerun.builder_inputs import Watched
-from shardfmt.converters.rerun.code_hash import code_digest
-from shardfmt.converters.source import BadRow, Chunk, Piece
+from shardfmt.converters.formats.records import ChunkMaker, Record
+from shardfmt.converters.rerun.builder_inputs import BuilderFiles
+from shardfmt.converters.source import Chunk, Piece, even_ranges
 from shardfmt.converters.user_code import FAULTS, explained
 from shardfmt.errors import InputError, RecordError, ShardfmtError, UsageError
-from shardfmt.format.from_python import from_records
 from shardfmt.storage.store import Store
 from shardfmt.write.snapshot import snapshot
 
@@ -26,29 +24,24 @@ Read = Callable[[Any, str], Iterator[Chunk]]
 
 @dataclass(frozen=True)
 class Generated:
-    """It has no size in bytes, so it counts in units."""
+    """The records that a user's code makes. They have no size in bytes, so it counts in units."""
 
     name: str
     read: Read
     units: Sequence[Any]
-    identity: str
-    watched: Watched
+    code: Any
+    """What makes the records. A rerun compares it, and `files`, in place of an identity."""
+    files: BuilderFiles
     class_labels: Mapping[str, list[str]] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls, name: str, read: Read, units: Sequence[Any], code: Any, watched: Watched
-    ) -> "Generated":
-        return cls(name, read, units, code_digest(code, units), watched)
+    identity = None
 
     @property
     def size(self) -> int:
         return len(self.units)
 
     def split(self, count: int) -> list[Piece]:
-        count = max(1, min(count, self.size, _MOST_PIECES))
-        cuts = pairwise(self.size * number // count for number in range(count + 1))
-        return [_Units(self.name, self.read, self.units[start:stop]) for start, stop in cuts]
+        spans = even_ranges(self.size, min(count, _MOST_PIECES))
+        return [_Units(self.name, self.read, self.units[s.start : s.stop]) for s in spans]
 
 
 @dataclass(frozen=True)
@@ -78,7 +71,7 @@ def builder_splits(
             listed = list(units)
         except FAULTS as error:
             raise InputError(f"{name}.units({split!r}) failed: {explained(error)}") from error
-        found[split] = Generated.of(name, read, listed, builder, Watched.of(listed, held, out))
+        found[split] = Generated(name, read, listed, builder, BuilderFiles.of(listed, held, out))
     return found
 
 
@@ -122,8 +115,13 @@ def _to_the_end(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def python_chunks(records: Iterable[Any], name: str, skip_bad_rows: bool) -> Iterator[Chunk]:
-    held: dict[int, dict[str, Any]] = {}
-    bad: list[BadRow] = []
+    """Each record is copied at once, since a generator may change it after yielding it."""
+    held: dict[int, Record] = {}
+    maker = ChunkMaker(
+        lambda number: f"{name}, record {number}" if number else name,
+        lambda number: repr(held[number]),
+        skip_bad_rows,
+    )
     filled = 0
     for number, record in enumerate(records, 1):
         try:
@@ -131,28 +129,11 @@ def python_chunks(records: Iterable[Any], name: str, skip_bad_rows: bool) -> Ite
                 raise RecordError(f"a record must be a dict, not a {type(record).__name__}.")
             held[number], size = snapshot(record)
         except RecordError as error:
-            bad.append(rejected(f"{name}, record {number}", str(error), record, skip_bad_rows))
-            size = len(bad[-1].text)
+            text = repr(record) if skip_bad_rows else ""
+            maker.reject(number, error, text)
+            size = len(text) + 1
         if (filled := filled + size) >= _CHUNK_SIZE:
-            yield _chunk(held, bad, name)
-            held, bad, filled = {}, [], 0
-    if held or bad:
-        yield _chunk(held, bad, name)
-
-
-def rejected(place: str, reason: str, record: Any, skip_bad_rows: bool) -> BadRow:
-    if not skip_bad_rows:
-        raise InputError(f"{place}: {reason}") from None
-    return BadRow(place, reason, repr(record))
-
-
-def placer(name: str, numbers: Sequence[int]) -> Callable[[int], str]:
-    return lambda row: f"{name}, record {numbers[row]}" if numbers else name
-
-
-def _chunk(held: dict[int, dict[str, Any]], bad: list[BadRow], name: str) -> Chunk:
-    records, place = list(held.values()), placer(name, list(held))
-    try:
-        return Chunk(from_records(records), place, 0, bad, originals=records)
-    except RecordError as error:
-        raise InputError(f"{place(error.row)}: {error}") from None
+            yield from maker.chunks([*held.values()], [*held])
+            held, filled = {}, 0
+    if filled:
+        yield from maker.chunks([*held.values()], [*held])

@@ -1,24 +1,26 @@
 """Plain text: a sample for each line, each paragraph or each file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import chain
 
-from shardfmt.converters.files.lines import Lines, text_file
-from shardfmt.converters.files.opening import Content, Held
-from shardfmt.converters.formats.rows import Parser, decoded, shown
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import Chunk, Source
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.files.lines import Lines, OpenRecord, TextFile, text_file
+from shardfmt.converters.formats.format import Format, Rank
+from shardfmt.converters.formats.records import ChunkMaker, Record, not_utf8, shown
+from shardfmt.converters.options import Options
+from shardfmt.converters.source import Chunk
+from shardfmt.errors import RecordError
 
 _BLANK_LINE = re.compile(rb"^[ \t\f\v]*\n", re.MULTILINE)
 
 
-def plain_text(content: Content, reading: Reading) -> Source:
-    if reading.text_unit == "file":
-        return text_file(content, _whole, reading.skip_bad_rows, None)
-    reader = _paragraphs if reading.text_unit == "paragraph" else _lines
-    return text_file(content.with_line_feeds(), reader, reading.skip_bad_rows)
+def _sources(content: Content, options: Options) -> list[TextFile]:
+    if options.text_unit == "file":
+        return text_file(content, _whole, options.skip_bad_rows, None)
+    reader = _paragraphs if options.text_unit == "paragraph" else _lines
+    return text_file(content.with_line_feeds(), reader, options.skip_bad_rows)
 
 
 def _lines(lines: Lines) -> Iterator[Chunk]:
@@ -26,7 +28,7 @@ def _lines(lines: Lines) -> Iterator[Chunk]:
     for block in lines.blocks():
         texts = block.splitlines()
         kept = {first + number: text for number, text in enumerate(texts) if text.strip()}
-        yield _chunk(lines, kept)
+        yield from _chunks(lines, kept)
         first += len(texts)
 
 
@@ -34,7 +36,7 @@ def _paragraphs(lines: Lines) -> Iterator[Chunk]:
     """A piece has those between its own first blank line and the first one after its end."""
     has_begun, line, start = not lines.begin, 0, 0
     own, further = ((b, False) for b in lines.blocks()), ((b, True) for b in lines.further())
-    with closing(Held()) as held:
+    with closing(OpenRecord()) as held:
         for block, is_further in chain(own, further):
             if is_further and not has_begun:
                 return
@@ -46,27 +48,37 @@ def _paragraphs(lines: Lines) -> Iterator[Chunk]:
                     found[start] = held.take()[:-1]
                 has_begun = True
                 start = line = line + part.count(b"\n") + 1
-            yield _chunk(lines, found)
+            yield from _chunks(lines, found)
             if is_further and len(parts) > 1:
                 return
             if has_begun:
                 lines.hold(held, parts[-1], start)
             line += parts[-1].count(b"\n")
         if held.size:
-            yield _chunk(lines, {start: held.take()[:-1]})
+            yield from _chunks(lines, {start: held.take()[:-1]})
 
 
 def _whole(lines: Lines) -> Iterator[Chunk]:
-    with closing(Held()) as held:
+    with closing(OpenRecord()) as held:
         while block := lines.read():
             lines.hold(held, block, 0)
-        yield _parser(lines).chunk([held.take()], lambda _: lines.file.shown, 1)
+        yield from _chunks(lines, {0: held.take()}, lambda _: lines.file.shown)
 
 
-def _chunk(lines: Lines, texts: dict[int, bytes]) -> Chunk:
+def _chunks(
+    lines: Lines, texts: dict[int, bytes], place: Callable[[int], str] | None = None
+) -> Iterator[Chunk]:
     """`texts` go by the lines that they start on."""
-    return _parser(lines).chunk(list(texts.values()), lines.places(list(texts)), lines.done)
+    rows, place = list(texts.values()), place or lines.places(list(texts))
+    maker = ChunkMaker(place, lambda row: shown(rows[row]), lines.skip_bad_rows, lines.done)
+    return maker.parse(rows, _record)
 
 
-def _parser(lines: Lines) -> Parser[bytes]:
-    return Parser(lambda data: {"text": decoded(data)}, shown, lines.skip_bad_rows)
+def _record(data: bytes) -> Record:
+    try:
+        return {"text": data.decode()}
+    except UnicodeDecodeError as error:
+        raise RecordError(not_utf8(error)) from None
+
+
+TEXT = Format(_sources, endings=(".txt", ".text"), rank=Rank.TEXT, is_text=True)

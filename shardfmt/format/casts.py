@@ -20,7 +20,7 @@ def narrowest(array: pa.Array) -> pa.DataType:
     if pt.is_struct(kind):
         return pa.struct({n: narrowest(child) for n, child in arrays.split_struct(array).items()})
     if types.is_list(kind):
-        return types.with_item(kind, narrowest(array.flatten()))
+        return types.with_item(kind, narrowest(arrays.split_list(array)[1]))
     if pt.is_integer(kind):
         low, high = (bound or 0 for bound in pc.min_max(array).as_py().values())
         for narrow in _NARROW:

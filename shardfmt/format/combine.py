@@ -21,7 +21,7 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
     """Their samples end to end. The keys name them in errors."""
     pieces, kind = list(manifests.values()), pa.struct([])
     filled = {place: piece for place, piece in manifests.items() if piece.shards}
-    for place, piece in (filled or manifests).items():  # An empty piece's types are a guess.
+    for place, piece in (filled or manifests).items():  # An empty piece's types show nothing.
         kind = _unified(kind, pa.struct(decode_schema(piece.schema)), place)
     shards = [shard for piece in pieces for shard in piece.shards]
     schema = logical_schema(kind, shards)
@@ -94,8 +94,8 @@ def _list_column(name: str, pieces: list[Manifest]) -> ListColumn:
     # A piece that has lengths for the column, but no number in it, has only null items.
     untyped = (part for piece in pieces if name not in piece.lists for part in piece.lengths)
     return ListColumn(
-        tokens=sum(facts.tokens for facts in known),
-        longest=max((facts.longest for facts in known), default=0),
+        tokens=sum(column.tokens for column in known),
+        longest=max((column.longest for column in known), default=0),
         null_items=any(f.null_items for f in known)
         or any(name in part.columns for part in untyped),
     )

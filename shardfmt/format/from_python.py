@@ -83,7 +83,7 @@ def _build(values: list[Any], depth: int) -> pa.Array:
         array = _dicts(values, nulls, depth) if depth < _ARROW_DEPTH else None
     elif len(kinds) == 1:
         array = _atoms(values, kinds.pop())
-    return _json(values, depth) if array is None else array
+    return from_json_values(values, depth) if array is None else array
 
 
 def _plain(values: list[Any], kind: type, nulls: arrays.Array | None) -> pa.Array | None:
@@ -184,7 +184,8 @@ def _arrays(values: list[Any], nulls: arrays.Array | None, depth: int) -> pa.Arr
     return pa.ExtensionArray.from_storage(types.tensor(item), storage)
 
 
-def _json(values: list[Any], depth: int) -> pa.Array:
+def from_json_values(values: list[Any], depth: int = 0) -> pa.Array:
+    """Values exactly as they are, with each dict's own keys in order. Raises `RecordError`."""
     for row, value in enumerate(values):
         _check_json(value, depth, row)
     return json_array(values)

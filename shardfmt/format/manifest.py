@@ -63,7 +63,7 @@ class Lengths(msgspec.Struct, frozen=True):
 
 
 class ListColumn(msgspec.Struct, frozen=True):
-    """Facts about a column of number lists."""
+    """The sizes of a column of number lists, and whether any list holds a null."""
 
     tokens: Count
     longest: Count
@@ -164,7 +164,7 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
             decode_schema(schema)
         # A sample's id takes 16 bytes, and zstd makes at most 2**15 of one.
         if any(s.index_size > s.size or s.samples > s.size * 2**11 for s in manifest.shards):
-            raise ValueError("a shard claims more than its size allows")
+            raise ValueError("a shard lists more than its size allows")
         if sum(part.samples for part in manifest.lengths) != manifest.samples:
             raise ValueError("its shards and its lengths cover different samples")
     except (LookupError, TypeError, ValueError, OSError, msgspec.ValidationError) as error:

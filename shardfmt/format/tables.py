@@ -8,7 +8,8 @@ import zstandard
 
 from shardfmt.format import arrays
 
-Table = dict[str, arrays.Array]
+IndexTable = dict[str, arrays.Array]
+Table = IndexTable
 
 MAX_TABLE_SIZE = 2**31
 """Before compression. The lengths of the largest shard's samples take less."""
@@ -26,7 +27,7 @@ def encode_table(table: Mapping[str, arrays.Array]) -> bytes:
     return zstandard.compress(sink.getvalue())
 
 
-def decode_table(data: bytes) -> Table:
+def decode_table(data: bytes) -> IndexTable:
     """The columns, each in the unsigned type that it was stored in. Raises `ValueError`."""
     if not 0 <= (size := zstandard.frame_content_size(data)) <= MAX_TABLE_SIZE:
         raise ValueError("it claims a table of more than 2 GiB, or of no known size")
@@ -41,7 +42,7 @@ def decode_table(data: bytes) -> Table:
     return {name: arrays.to_numpy(batch[name]) for name in batch.schema.names}
 
 
-def concat_tables(tables: list[tuple[int, Table]]) -> Table:
+def concat_tables(tables: list[tuple[int, IndexTable]]) -> IndexTable:
     """Tables, each with its number of rows, end to end. A missing column counts as zeros."""
     return {
         name: np.concatenate([table.get(name, np.zeros(rows, np.uint8)) for rows, table in tables])

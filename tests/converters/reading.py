@@ -8,13 +8,14 @@ import os
 import pickle
 import subprocess
 import tarfile
+import warnings
 from pathlib import Path
 
 import pytest
 import zstandard
 
 from shardfmt.converters.files.discover import find_sources
-from shardfmt.converters.reading import Reading
+from shardfmt.converters.options import Options
 from shardfmt.format.to_python import to_python
 from shardfmt.storage import open_store
 
@@ -40,13 +41,16 @@ def mds_peer(*arguments):
 
 
 def sources(source, **options):
-    return find_sources(source, open_store("/nowhere"), Reading.of(**options))
+    return find_sources(source, open_store("/nowhere"), Options(**options))
 
 
 def chunks(source, pieces=1, **options):
     for each in sources(source, **options):
         for piece in each.split(pieces):
-            yield from pickle.loads(pickle.dumps(piece)).read()
+            for chunk in pickle.loads(pickle.dumps(piece)).read():
+                for finding, place, _ in chunk.findings:  # As `convert` does when it ends.
+                    warnings.warn(f"{place}: {finding.what}. {finding.advice}", stacklevel=2)
+                yield chunk
 
 
 def read(source, pieces=1, **options):

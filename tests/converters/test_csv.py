@@ -8,7 +8,7 @@ import pytest
 
 import shardfmt
 from shardfmt import InputError, UsageError
-from shardfmt.converters.reading import Reading
+from shardfmt.converters.options import Options
 from tests.converters.reading import places, read, saved, set_aside, sources
 from tests.support import public_files, user_columns
 
@@ -52,6 +52,56 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_however_a_table_was_saved_its_cells_stay_as_typed(tmp_path, form):
     assert read(saved(tmp_path / "a.CSV", SAVED_AS[form])) == RECORDS
+
+
+TITLES = [
+    "Sales\n\n",
+    "Sales,,\n,,\n",
+    "Sales, 2024\n\n",
+    "Sales by town\n",
+    "Sales by town,,\n",
+    '"Best" towns; all of them\nMade on 2024-01-02\n\n\n',
+    "# made by: export, version 2\n# rows: 3\n",
+]
+
+
+@pytest.mark.parametrize("title", TITLES)
+@pytest.mark.parametrize(
+    ("delimiter", "end", "encoding"),
+    [(",", "\n", "utf-8"), (";", "\r\n", "utf-8-sig"), ("\t", "\r\n", "utf-16")],
+)
+def test_a_title_above_the_header_is_left_out_with_a_note(
+    tmp_path, title, delimiter, end, encoding
+):
+    title = title.replace(",,", delimiter * 2).replace("\n", end)
+    text = title + written(ROWS, delimiter=delimiter, lineterminator=end)
+    path = saved(tmp_path / "a.csv", text.encode(encoding))
+    with pytest.warns(UserWarning, match="with a title above the table"):
+        assert read(path) == read(path, header=True) == RECORDS
+        assert places(path)[0] == f"line {title.count(end) + 2}"
+
+
+@pytest.mark.filterwarnings("ignore:.*with a title")
+def test_a_title_is_left_out_whatever_says_how_to_read_the_rest(tmp_path):
+    path = saved(tmp_path / "a.csv", "sep=^\nSales\n\nland^2020\nuk^5\n")
+    assert read(path, header=True) == [{"land": "uk", "2020": "5"}]
+    assert read(path, header=True, column_names=["a", "b"]) == [{"a": "uk", "b": "5"}]
+    assert [record["column_1"] for record in read(path, header=False)] == ["land", "uk"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "options", "first"),
+    [
+        ("a,b\n\nc,d\ne,f\n", {}, {"a": "c", "b": "d"}),
+        ("a,b\r\r\nc;x,d\r\r\ne;y,f\r\r\n", {}, {"a": "c;x", "b": "d"}),
+        ("id,\n\n1,x\n2,y\n", {"header": True}, {"id": "1", "column_2": "x"}),
+        ("x,\n\na,b\nc,d\n", {"header": False}, {"column_1": "x", "column_2": ""}),
+        ("text,,\nOne,,\n\nTwo,,\n", {}, {"text": "One"}),
+    ],
+)
+def test_a_first_row_that_fits_the_table_is_no_title(tmp_path, text, options, first):
+    assert read(saved(tmp_path / "a.csv", text), **options)[0] == first
 
 
 @pytest.mark.parametrize("path", public_files("csv/*.csv"))
@@ -156,9 +206,12 @@ def test_quotes_that_come_late_in_a_tsv_are_taken_off_or_explained(tmp_path):
     [
         ("1,a\n2,b\n", ": the first row may not be a header, as it holds '1'"),
         ("ham,hi\nspam,buy\nham,bye\nham,so\n", ": the first row may not be a header"),
-        ("Sales\n\na,b\n1,2\n3,4\n", ": most rows have 2 cells.*title"),
-        ("Sales\na;b\n1;2\n3;4\n", ": most rows have 2 cells.*title"),
-        ("Sales,,\na,b,c\n1,2,3\n", ": the first row leaves 2 of 3 columns without a name"),
+        ("text\nHi,you\nOh,no\nSo,what\n", ": most rows have 2 cells.*title"),
+        ("My notes\nHi, you\nOh, no\nSo, what\n", ": most rows have 2 cells.*title"),
+        ("a,b\nx,1,2\ny,3,4\nz,5,6\n", ": most rows have 3 cells.*title"),
+        ("id,,\na,b,c\nd,e,f\n", ": the first row leaves 2 of 3 columns without a name"),
+        ("Sales\n\n1,a\n2,b\n", ": the first row may not be a header"),
+        ("Sales\n\n\na,b\n" + "1,2\n" * 20 + "3\n", ", line 25: the row has 1 cell"),
         ("a,a\nx,y\n", ": two columns are named 'a'"),
         ("a,b;c\nd,e;f\n", ": its cells may be separated by any of ',', ';'"),
         ('a,b\n"x\ny",2\n3\n', ", line 4: the row has 1 cell separated by ','"),
@@ -199,16 +252,16 @@ def test_a_bad_row_takes_no_good_one_with_it(tmp_path):
 
 
 @pytest.mark.parametrize("letters", ['ab,"\n', '"\n', ",\n", "abcdefgh" * 9 + '"', "ab"])
-@pytest.mark.parametrize("block", [16, 1000])
-def test_a_table_cut_anywhere_gives_each_row_once(tmp_path, monkeypatch, letters, block):
+@pytest.mark.parametrize(("block", "mark"), [(16, ""), (1000, ""), (1000, "\ufeffsep=,\n")])
+def test_a_table_cut_anywhere_gives_each_row_once(tmp_path, monkeypatch, letters, block, mark):
     for name, value in [("_SMALLEST_QUOTED_PIECE", 1), ("HEAD_SIZE", 64)]:
         monkeypatch.setattr(f"shardfmt.converters.formats.csv.source.{name}", value)
     monkeypatch.setattr("shardfmt.converters.formats.csv.quoting._BLOCK", block)
-    monkeypatch.setattr("shardfmt.converters.formats.csv.dialect.MAX_ROW_SIZE", 400)
+    monkeypatch.setattr("shardfmt.converters.formats.csv.quoting.MAX_ROW_SIZE", 400)
     choose = random.Random(block)
     cells = ["".join(choose.choices(letters, k=choose.choice([0, 2, 9, 90]))) for _ in range(300)]
     rows = [cells[n : n + 2] for n in range(0, 300, 2) if "".join(cells[n : n + 2]).strip()]
-    path = saved(tmp_path / "a.csv", written([["a", "b"], *rows]))
+    path = saved(tmp_path / "a.csv", mark + written([["a", "b"], *rows]))
     assert len(sources(path, header=True)[0].split(50)) == 50
     for pieces in (7, 50):
         assert [list(r.values()) for r in read(path, pieces, header=True)] == rows
@@ -226,4 +279,4 @@ def test_a_table_cut_anywhere_gives_each_row_once(tmp_path, monkeypatch, letters
 )
 def test_a_senseless_option_is_refused_by_name(options):
     with pytest.raises(UsageError, match=f"^{next(iter(options))} must"):
-        Reading.of(**options)
+        Options(**options)

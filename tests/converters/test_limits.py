@@ -47,7 +47,7 @@ def test_an_endless_record_is_refused_without_being_held(
     tmp_path, monkeypatch, name, start, filler, options, place, skip
 ):
     monkeypatch.setattr("shardfmt.format.shard.MAX_SAMPLE_SIZE", 16 * MIB)
-    monkeypatch.setattr("shardfmt.converters.files.opening._MOST_IN_MEMORY", MIB)
+    monkeypatch.setattr("shardfmt.converters.files.lines._MOST_IN_MEMORY", MIB)
     path = saved(tmp_path / f"{name}.zst", bomb(start, filler, 10_000))
     message = f"{place}: the record is larger than"
     assert peak_while_refusing(path, message, skip_bad_rows=skip, **options) < 12 * MIB
@@ -64,7 +64,7 @@ def test_an_endless_record_is_refused_without_being_held(
     ],
 )
 def test_an_endless_csv_row_is_refused(tmp_path, monkeypatch, start, filler, line):
-    monkeypatch.setattr("shardfmt.converters.formats.csv.dialect.MAX_ROW_SIZE", 5 * MIB)
+    monkeypatch.setattr("shardfmt.converters.formats.csv.source.MAX_ROW_SIZE", 5 * MIB)
     path = saved(tmp_path / "a.csv.zst", bomb(start, filler, 10_000))
     with pytest.raises(InputError, match=f"line {line}: the row is larger than"):
         read(path)

@@ -16,14 +16,14 @@ _OLD_COMPRESSION = b"ARROW:experimental_compression"
 
 
 @dataclass(frozen=True)
-class _Table:
+class _FlatTable:
     """A FlatBuffers table. Its fields go by number."""
 
     data: bytes
     start: int
 
     @classmethod
-    def root(cls, data: bytes) -> "_Table":
+    def root(cls, data: bytes) -> "_FlatTable":
         return cls(data, _number("<I", data, 0))
 
     def place(self, field: int) -> int:
@@ -37,8 +37,8 @@ class _Table:
     def number(self, field: int, form: str) -> int:
         return _number(form, self.data, place) if (place := self.place(field)) else 0
 
-    def table(self, field: int) -> "_Table":
-        return _Table(self.data, self.place(field) + self.number(field, "<I"))
+    def table(self, field: int) -> "_FlatTable":
+        return _FlatTable(self.data, self.place(field) + self.number(field, "<I"))
 
     def structs(self, field: int, form: str) -> list[tuple[int, ...]]:
         if not self.place(field):
@@ -62,7 +62,7 @@ def places_in_file(stream: BinaryIO) -> tuple[list[int], list[int]]:
     end = stream.seek(-10, 2)
     size = _number("<i", stream.read(4), 0)
     stream.seek(end - size)
-    footer = _Table.root(stream.read(size))
+    footer = _FlatTable.root(stream.read(size))
     dictionaries, batches = ([place for (place,) in footer.structs(n, "<q16x")] for n in (2, 3))
     return dictionaries, batches
 
@@ -87,14 +87,14 @@ class SizeCheck:
         """The kind of the message there, if any. The stream is left at its end."""
         if not (metadata := self._metadata(place)):
             return None
-        message, body = _Table.root(metadata), self._stream.tell()
+        message, body = _FlatTable.root(metadata), self._stream.tell()
         kind, stored = message.number(1, "<B"), message.number(3, "<Q")
         if body + stored > self._end:
             raise ValueError("it ends inside a batch.")
         if kind in (_DICTIONARY, _RECORD_BATCH):
             batch = message.table(2).table(1) if kind == _DICTIONARY else message.table(2)
             is_compressed = batch.place(3) or _OLD_COMPRESSION in metadata
-            unpacked = self._claimed(batch, body) if is_compressed else stored
+            unpacked = self._unpacked_size(batch, body) if is_compressed else stored
             totals = self._stored + stored, self._unpacked + unpacked
             _check_sizes(*totals)
             if kind == _DICTIONARY:
@@ -108,7 +108,7 @@ class SizeCheck:
             size = self._stream.read(4)
         return self._stream.read(min(self._end, int.from_bytes(size, "little")))
 
-    def _claimed(self, batch: _Table, body: int) -> int:
+    def _unpacked_size(self, batch: _FlatTable, body: int) -> int:
         """Each buffer starts with its unpacked size, or with -1 if it is stored as it is."""
         total = 0
         for offset, size in batch.structs(2, "<QQ"):

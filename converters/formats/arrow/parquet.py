@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Parquet files, read and exported."""
 
 import functools
 from collections.abc import Iterator
@@ -8,38 +8,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardfmt.converters.files.opening import Content
-from shardfmt.converters.formats.arrow.ipc import (
-    ColumnarFile,
-    Share,
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.formats.arrow.batches import (
+    BatchFile,
+    Portion,
     Slice,
+    explained,
     schema_only,
-    unreadable,
+    starts_as,
 )
-from shardfmt.converters.reading import Reading
-from shardfmt.errors import RecordError
+from shardfmt.converters.formats.arrow.row_groups import BATCH_SIZE, bounded_batches, joined
+from shardfmt.converters.formats.format import Export, Format, cannot_keep
+from shardfmt.converters.options import Options
 from shardfmt.format.arrays import split_list
-from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 
-_BATCH_SIZE, _LARGEST_BATCH = 2**20, 2**24
+_ROW_GROUP_SIZE = 2**26
 
 
-def parquet_file(content: Content, reading: Reading) -> ColumnarFile:
+def _sources(content: Content, options: Options) -> list[BatchFile]:
     file = content.file
     if not content.is_plain:
-        return ColumnarFile(content.recognised(), _read, file.size)
-    try:
-        with file.open() as stream:
-            size, unit = sum(_group_sizes(pq.read_metadata(stream))), _int96_unit(stream)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise unreadable(file, error) from None
-    return ColumnarFile(content.recognised(), functools.partial(_read, int96_unit=unit), size)
+        return [BatchFile(content.recognised(), _read, file.size)]
+    with explained(file), file.open() as stream:
+        size, unit = sum(_group_sizes(pq.read_metadata(stream))), _int96_unit(stream)
+    return [BatchFile(content.recognised(), functools.partial(_read, int96_unit=unit), size)]
 
 
-def _read(stream: BinaryIO, share: Share, int96_unit: str | None = None) -> Iterator[Slice]:
+def _read(stream: BinaryIO, portion: Portion, int96_unit: str | None = None) -> Iterator[Slice]:
     reader = pq.ParquetFile(
         stream,
-        buffer_size=_BATCH_SIZE,  # Otherwise a whole row group is read at once.
+        buffer_size=BATCH_SIZE,  # Otherwise a whole row group is read at once.
         pre_buffer=False,
         page_checksum_verification=True,
         coerce_int96_timestamp_unit=int96_unit or _int96_unit(stream),
@@ -49,35 +47,16 @@ def _read(stream: BinaryIO, share: Share, int96_unit: str | None = None) -> Iter
     total, start, first = sum(sizes), 0, 0
     for group, size in enumerate(sizes):
         count = reader.metadata.row_group(group).num_rows
-        ours, row = share.rows(start, start + size, total, count), 0
-        for batch in _batches(reader, group) if ours else ():
+        ours, row = portion.rows(start, start + size, total, count), 0
+        for batch in bounded_batches(stream, reader, group) if ours else ():
             low, high = max(row, ours.start), min(row + len(batch), ours.stop)
             if low < high:
-                done = share.done(start + size * high / count, total)
-                yield Slice(batch.slice(low - row, high - low), "", first + low, done)
+                done = portion.done(start + size * high / count, total)
+                yield Slice(batch.slice(low - row, high - low), "row", first + low, done)
             row += len(batch)
             if row >= ours.stop:
                 break
         start, first = start + size, first + count
-
-
-def _batches(reader: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
-    """A group's size counts a repeated value once, so its rows may be far larger than it says."""
-    facts = reader.metadata.row_group(group)
-    if (size := max(1, facts.total_byte_size)) > 2 * facts.num_rows * MAX_SAMPLE_SIZE:
-        raise RecordError(TOO_LARGE)
-    step = max(1, min(8192, facts.num_rows * _BATCH_SIZE // size))
-    if min(step, facts.num_rows) * size > 2 * MAX_SAMPLE_SIZE:
-        step = _fitting(step, next(reader.iter_batches(min(step, 8), [group], use_threads=False)))
-    for batch in reader.iter_batches(step, [group], use_threads=False):
-        yield batch
-        reader.reader.set_batch_size(_fitting(step, batch))
-
-
-def _fitting(most: int, batch: pa.RecordBatch) -> int:
-    """How many rows like these to read at once."""
-    rows: int = len(batch) * _LARGEST_BATCH // max(1, batch.get_total_buffer_size())
-    return max(1, min(most, rows))
 
 
 def _group_sizes(metadata: pq.FileMetaData) -> list[int]:
@@ -105,3 +84,33 @@ def _fits_nanoseconds(array: pa.Array) -> bool:
         return True
     bounds = pc.min_max(array.view(pa.int64())).as_py().values()
     return all(abs(bound or 0) < 2**63 // 1000 for bound in bounds)
+
+
+def _write(export: Export) -> None:
+    schema = pa.schema(export.kind)
+    _check_kept(pa.Table.from_batches([], schema))
+    batches = map(pa.RecordBatch.from_struct_array, export.blocks())
+    with pq.ParquetWriter(export.path, schema, compression="zstd", write_page_checksum=True) as out:
+        for group in joined(batches, _ROW_GROUP_SIZE):
+            try:
+                out.write_table(group)
+            except pa.ArrowNotImplementedError:  # Some types fail only on nulls.
+                _check_kept(group)
+                raise
+
+
+def _check_kept(table: pa.Table) -> None:
+    for number, field in enumerate(table.schema):
+        try:
+            pq.write_table(table.select([number]), pa.BufferOutputStream())
+        except pa.ArrowException:
+            fault = ", which Parquet cannot keep"
+            raise cannot_keep(field, fault, "Export another format") from None
+
+
+PARQUET = Format(
+    _sources,
+    endings=(".parquet", ".pq"),
+    recognises=lambda content, suggested: starts_as(content, suggested, b"PAR1"),
+    write=_write,
+)

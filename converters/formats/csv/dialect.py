@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from shardfmt import options
-from shardfmt.converters.files.opening import HEAD_SIZE, Content
-from shardfmt.converters.reading import Reading
+from shardfmt import options as checks
+from shardfmt.converters.files.content import HEAD_SIZE, Content
 from shardfmt.errors import InputError
 
 MAX_ROW_SIZE = 2**26
@@ -19,9 +18,10 @@ MAX_ROW_SIZE = 2**26
 
 _DELIMITERS = ",;\t|"
 _ROWS = 200
-_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n', re.IGNORECASE | re.ASCII)
+EXCEL_HINT = re.compile(r'"?sep=([^"\r\n\ufffd])"?[,;\t]*\r?\n', re.IGNORECASE | re.ASCII)
+"""A first line that names the delimiter."""
 _QUOTED_BETWEEN_TABS = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\r\n])|\Z)')
-_NAME = re.compile(r"[^\W\d][\w ./()%#:-]{0,63}(?<![ .:])|_\w*")
+NAME = re.compile(r"[^\W\d][\w ./()%#:-]{0,63}(?<![ .:])|_\w*")
 
 
 def _own_parser() -> Any:
@@ -39,6 +39,8 @@ CsvError: type[Exception] = _PARSER.Error
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file separates and quotes its cells."""
+
     delimiter: str
     by_line: bool = False
     """Each line is a row, and a quote may be just a character, as in most TSV files."""
@@ -72,22 +74,26 @@ def is_blank(row: list[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Hints:
+    """What is known of a file's dialect before its rows are looked at."""
+
+    usual: str
+    """The delimiter that the file's name suggests."""
+    given: str | None
+    insists_on_quotes: bool
+
+
+@dataclass(frozen=True)
+class Head:
     """The start of a file."""
 
     text: str
     is_whole: bool
-    hint: str | None
-    """The delimiter that a first line such as `sep=;` names. That line is not in the text."""
 
     @classmethod
-    def of(cls, content: Content, size: int = HEAD_SIZE) -> "Sample":
-        head = content.head(size)
-        text = head.decode("utf-8-sig", "replace").replace("\0", "\ufffd")
-        hint = _EXCEL_HINT.match(text)
-        return cls(
-            text[hint.end() :] if hint else text, len(head) < size, hint[1] if hint else None
-        )
+    def of(cls, content: Content, size: int = HEAD_SIZE) -> "Head":
+        data = content.head(size)
+        return cls(data.decode(errors="replace").replace("\0", "\ufffd"), len(data) < size)
 
     def rows(self, dialect: Dialect) -> list[list[str]]:
         """Its first rows that are whole and not blank."""
@@ -96,9 +102,9 @@ class Sample:
         found = list(islice(kept, _ROWS))
         return found if self.is_whole else found[:-1]
 
-    def dialect(self, delimiter: str, reading: Reading) -> Dialect:
+    def dialect(self, delimiter: str, insists_on_quotes: bool = False) -> Dialect:
         if delimiter == "\t":
-            return Dialect("\t", reading.format != "csv" and not self._is_quoted_between_tabs())
+            return Dialect("\t", not (insists_on_quotes or self._is_quoted_between_tabs()))
         first = next(iter(self.rows(Dialect(delimiter))), [])[1:]
         is_spaced = bool(first) and all(cell.startswith(" ") for cell in first)
         return Dialect(delimiter, is_spaced=is_spaced)
@@ -114,23 +120,24 @@ class Sample:
         return not (len(widths) == 1 and widths != {1} and any("\n" in cell for cell in cells))
 
 
-def find_dialect(name: str, sample: Sample, reading: Reading, usual: str) -> Dialect:
-    """`usual` is the delimiter that the file's name suggests."""
-    if given := reading.delimiter or sample.hint or ("\t" if reading.format == "tsv" else None):
-        return sample.dialect(given, reading)
-    fits = {each: _fit(sample.rows(sample.dialect(each, reading))) for each in _DELIMITERS}
+def find_dialect(name: str, head: Head, hints: Hints) -> Dialect:
+    usual = hints.usual
+    if hints.given:
+        return head.dialect(hints.given, hints.insists_on_quotes)
+    dialects = {each: head.dialect(each, hints.insists_on_quotes) for each in _DELIMITERS}
+    fits = {each: _fit(head.rows(dialect)) for each, dialect in dialects.items()}
     if usual == "\t" and fits[usual][0]:
-        return sample.dialect(usual, reading)
+        return dialects[usual]
     best = [each for each, fit in fits.items() if fit == max(fits.values())]
     in_first_row, share = fits[best[0]]
     if share < (1 if usual == "\t" else 0.01 if in_first_row else 0.6):
         best = [usual]
     if len(best) > 1 and "\t" not in best:
         raise InputError(
-            f"{name}: its cells may be separated by any of {options.quoted(best)}. "
+            f"{name}: its cells may be separated by any of {checks.quoted(best)}. "
             "Say which with --delimiter (delimiter=)."
         )
-    return sample.dialect("\t" if "\t" in best else best[0], reading)
+    return dialects["\t" if "\t" in best else best[0]]
 
 
 def _fit(rows: list[list[str]]) -> tuple[bool, float]:
@@ -141,12 +148,12 @@ def _fit(rows: list[list[str]]) -> tuple[bool, float]:
     return False, max(widths.values(), default=0) / max(1, len(rows))
 
 
-def looks_like_a_table(sample: Sample, *, named: bool) -> bool:
+def looks_like_a_table(head: Head, *, named: bool) -> bool:
     """Whether every row has the same number of cells; if `named`, under a row of plain names."""
     for delimiter in _DELIMITERS:
-        rows = sample.rows(replace(sample.dialect(delimiter, Reading()), is_spaced=False))
+        rows = head.rows(replace(head.dialect(delimiter), is_spaced=False))
         if len(rows) > 1 and _fit(rows) == (True, 1):
             is_prose = not rows[0][-1] or any(cell.startswith(" ") for cell in rows[0])
-            if all(map(_NAME.fullmatch, rows[0])) if named else not is_prose:
+            if all(map(NAME.fullmatch, rows[0])) if named else not is_prose:
                 return True
-    return sample.hint is not None
+    return EXCEL_HINT.match(head.text) is not None

@@ -1,82 +1,75 @@
 """The names of a CSV or TSV file's columns."""
 
 import re
-import warnings
 from collections import Counter
 
-from shardfmt import options
-from shardfmt.converters.reading import Reading
+from shardfmt import options as checks
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 from shardfmt.format import types
 
-_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*|\d{4}-\d\d-\d\d.*", re.I)
+NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*|\d{4}-\d\d-\d\d.*", re.I)
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _SAY_WHICH = (
     "Pass --header (header=True) if that row names the columns, or --no-header (header=False) "
     "if it is data."
 )
 
+_IS_KEPT = "That row becomes a sample like the others. If it is not one, remove it."
+UNITS = Finding("whose first row below the header seems to hold units", _IS_KEPT, "file")
+TOTALS = Finding("whose last row seems to hold totals", _IS_KEPT, "file")
 
-def has_header(reading: Reading) -> bool:
-    return reading.column_names is None if reading.header is None else reading.header
+
+def has_header(options: Options) -> bool:
+    return options.column_names is None if options.header is None else options.header
 
 
-def column_names(name: str, rows: list[list[str]], reading: Reading) -> tuple[str, ...]:
+def column_names(name: str, rows: list[list[str]], options: Options) -> tuple[str, ...]:
     """`rows` are the file's first. Raises where a guess could lose a row or misname a column."""
-    if rows and reading.header is None and reading.column_names == tuple(map(str.strip, rows[0])):
+    if rows and options.header is None and options.column_names == tuple(map(str.strip, rows[0])):
         raise InputError(f"{name}: the first row holds the names that were given. {_SAY_WHICH}")
-    if reading.column_names or not rows:
-        return reading.column_names or ()
+    if options.column_names or not rows:
+        return options.column_names or ()
     if len(rows[0]) > types.MAX_FIELDS:
         raise InputError(f"{name} has more than {types.MAX_FIELDS:,} columns. Join some of them.")
-    width = max(_filled(row[: len(rows[0])]) for row in rows) or 1
-    if not has_header(reading):
+    width = max(filled_width(row[: len(rows[0])]) for row in rows) or 1
+    if not has_header(options):
         return tuple(f"column_{number + 1}" for number in range(len(rows[0])))
     cells = [cell.strip() for cell in rows[0][:width]]
     fault = _too_narrow(cells, rows[1:])
-    if reading.header is None:
+    if options.header is None:
         fault = fault or _like_data(cells, rows[1:]) or _mostly_unnamed(cells)
     names = [cell or f"column_{number + 1}" for number, cell in enumerate(cells)]
     if fault := fault or _repeated(names):
         raise InputError(f"{name}: {fault}")
-    if _is_units(rows[1:]):
-        _warn_of_row(name, "first row below the header", "units", rows[1])
     return tuple(names)
 
 
-def warn_of_totals(name: str, last_row: list[str]) -> None:
-    if _TOTAL.fullmatch(last_row[0]) and any(map(_NUMBER.fullmatch, last_row)):
-        _warn_of_row(name, "last row", "totals", last_row)
+def is_totals(row: list[str]) -> bool:
+    return bool(_TOTAL.fullmatch(row[0])) and any(map(NUMBER.fullmatch, row))
 
 
-def _warn_of_row(name: str, which: str, guess: str, row: list[str]) -> None:
-    warnings.warn(
-        f"{name}: the {which} seems to hold {guess}, but becomes a sample like the others: "
-        f"{options.quoted(row, 6):.120}. If it is not one, remove it.",
-        stacklevel=2,
-    )
-
-
-def _is_units(rows: list[list[str]]) -> bool:
+def starts_with_units(rows: list[list[str]]) -> bool:
     """Whether the first has no number, and holds something only above columns of numbers."""
-    if len(rows) < 3 or len(rows[0]) < 2 or any(map(_NUMBER.fullmatch, rows[0])):
+    if len(rows) < 3 or len(rows[0]) < 2 or any(map(NUMBER.fullmatch, rows[0])):
         return False
     filled = (number for number, cell in enumerate(rows[0]) if cell.strip())
     columns = [[row[n] for row in rows[1:] if n < len(row) and row[n]] for n in filled]
-    return all(below and all(map(_NUMBER.fullmatch, below)) for below in columns)
+    return all(below and all(map(NUMBER.fullmatch, below)) for below in columns)
 
 
-def _filled(row: list[str]) -> int:
+def filled_width(row: list[str]) -> int:
     """Its cells up to the last that holds something. Spreadsheets often write more."""
     return next((len(row) - n for n, cell in enumerate(reversed(row)) if cell.strip()), 0)
 
 
 def _too_narrow(cells: list[str], rows: list[list[str]]) -> str | None:
-    wider = Counter(len(row) for row in rows if _filled(row) > len(cells))
+    wider = Counter(len(row) for row in rows if filled_width(row) > len(cells))
     for width, count in wider.most_common(1):
         if count >= 3 and count * 2 > len(rows):
             return (
-                f"most rows have {width} cells, but the first, {options.quoted(cells, 3):.80}, has "
+                f"most rows have {width} cells, but the first, {checks.quoted(cells, 3):.80}, has "
                 f"{len(cells)}. Remove any title or notes above the header, put cells that hold "
                 "the delimiter in quotes, or name another with --delimiter (delimiter=)."
             )
@@ -88,7 +81,7 @@ def _like_data(cells: list[str], rows: list[list[str]]) -> str | None:
     for number, cell in enumerate(cells):
         below = [row[number].strip() for row in others if number < len(row)]
         is_label = cell and len(cells) > 1 and below.count(cell) * 10 >= max(11, len(below))
-        if is_label or _NUMBER.fullmatch(cell):
+        if is_label or NUMBER.fullmatch(cell):
             return f"the first row may not be a header, as it holds {cell!r:.60}. {_SAY_WHICH}"
     return None
 

@@ -8,17 +8,19 @@ from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from shardfmt.converters.formats.csv import dialect as dialects
-from shardfmt.converters.formats.csv.dialect import CsvError, Dialect
+from shardfmt.converters.formats.csv.dialect import MAX_ROW_SIZE, CsvError, Dialect
 
 _BLOCK = 2**18
 
 
-def starts_inside_quotes(stream: BinaryIO, position: int, dialect: Dialect) -> bool:
-    """Right for any file that is well formed up to `position`; another is refused before it."""
+def starts_inside_quotes(stream: BinaryIO, first: int, position: int, dialect: Dialect) -> bool:
+    """Right for any table that is well formed from its `first` byte up to `position`.
+
+    Another is refused by the piece that reads the fault.
+    """
     outcomes = {False: False, True: True}  # From the state at a block's start to that at the end.
     unquoted = 0
-    for block in _blocks_backwards(stream, position):
+    for block in _blocks_backwards(stream, first, position):
         if b'"' in block:
             ends = {state: _state_after(block, state, dialect) for state in (False, True)}
             outcomes = {state: outcomes[end] for state, end in ends.items() if end in outcomes}
@@ -27,23 +29,23 @@ def starts_inside_quotes(stream: BinaryIO, position: int, dialect: Dialect) -> b
             unquoted += len(block)
         if len(set(outcomes.values())) < 2:
             return any(outcomes.values())
-        if unquoted > dialects.MAX_ROW_SIZE:  # No cell is that long.
+        if unquoted > MAX_ROW_SIZE:  # No cell is that long.
             break
     return outcomes[False]
 
 
-def _blocks_backwards(stream: BinaryIO, end: int) -> Iterator[bytes]:
+def _blocks_backwards(stream: BinaryIO, first: int, end: int) -> Iterator[bytes]:
     size = _BLOCK
-    while end:
-        start = stream.seek(max(0, end - size))
+    while end > first:
+        start = stream.seek(max(first, end - size))
         data = stream.read(end - start)
-        if not start:
-            yield data.removeprefix(b"\xef\xbb\xbf")
+        if start == first:
+            yield data
             return
         if cut := data.find(b"\n", 0, -1) + 1:
             yield data[cut:]
             end, size = start + cut, min(2 * size, 16 * _BLOCK)
-        elif size > dialects.MAX_ROW_SIZE:
+        elif size > MAX_ROW_SIZE:
             return
         else:
             size *= 2

@@ -3,24 +3,29 @@
 import functools
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from shardfmt.converters.files.lines import READ_SIZE, Lines, text_file
-from shardfmt.converters.files.opening import HEAD_SIZE, Content
-from shardfmt.converters.formats.csv import dialect as dialects
+from shardfmt.converters.files.content import HEAD_SIZE, Content
+from shardfmt.converters.files.lines import READ_SIZE, Lines, TextFile, text_file
+from shardfmt.converters.findings import Finding, Found
+from shardfmt.converters.formats.csv import header
 from shardfmt.converters.formats.csv.dialect import (
+    EXCEL_HINT,
+    MAX_ROW_SIZE,
     CsvError,
     Dialect,
-    Sample,
+    Head,
+    Hints,
     find_dialect,
     is_blank,
 )
-from shardfmt.converters.formats.csv.header import column_names, has_header, warn_of_totals
 from shardfmt.converters.formats.csv.quoting import starts_inside_quotes
-from shardfmt.converters.formats.rows import not_utf8, set_aside, shown
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import BadRow, Chunk, Source
+from shardfmt.converters.formats.csv.title import TITLE, find_title
+from shardfmt.converters.formats.format import Format, Rank
+from shardfmt.converters.formats.records import not_utf8, set_aside, shown
+from shardfmt.converters.options import Options
+from shardfmt.converters.source import BadRow, Chunk
 from shardfmt.errors import InputError
 from shardfmt.format import arrays
 from shardfmt.format.from_python import from_texts
@@ -35,33 +40,46 @@ _QUOTED_TABS = "If quoted cells hold line breaks, pass --format csv --delimiter 
 
 
 @dataclass(frozen=True)
-class _Table:
+class _Layout:
+    """How one file holds its table."""
+
     dialect: Dialect
     names: tuple[str, ...]
-    rows_above: int
-    """Those before the data that are not blank."""
+    has_header: bool
+    first_byte: int
+    findings: list[Finding]
 
 
-def delimited(content: Content, reading: Reading, usual_delimiter: str) -> Source:
+def _sources(usual_delimiter: str, content: Content, options: Options) -> list[TextFile]:
     content, name = content.with_line_feeds(), content.file.shown
-    for size in (HEAD_SIZE, 2**22, dialects.MAX_ROW_SIZE):
-        sample = Sample.of(content, size)
-        dialect = find_dialect(name, sample, reading, usual_delimiter)
-        if (rows := sample.rows(dialect)) or sample.is_whole:
+    given = options.delimiter
+    if hint := EXCEL_HINT.match(Head.of(content).text):
+        content, given = content.after(hint[0].encode()), given or hint[1]
+    given = given or ("\t" if options.format == "tsv" else None)
+    hints = Hints(usual_delimiter, given, insists_on_quotes=options.format == "csv")
+    title = find_title(content, options, hints)
+    content = content.after(title)
+    for size in (HEAD_SIZE, 2**22, MAX_ROW_SIZE):
+        head = Head.of(content, size)
+        dialect = find_dialect(name, head, hints)
+        if (rows := head.rows(dialect)) or head.is_whole:
             break
-        if size > HEAD_SIZE and sample.text.count(dialect.delimiter) > 2**20:
+        if size > HEAD_SIZE and head.text.count(dialect.delimiter) > 2**20:
             break  # They would take too much memory as cells.
-    if not rows and not sample.is_whole:
+    if not rows and not head.is_whole:
         raise InputError(f"{name}, line 1: {_TOO_LARGE}")
-    above = has_header(reading) + (sample.hint is not None)
-    table = _Table(dialect, column_names(name, rows, reading), above)
+    names, has_header = header.column_names(name, rows, options), header.has_header(options)
+    findings = [TITLE] if title else []
+    if has_header and header.starts_with_units(rows[1:]):
+        findings.append(header.UNITS)
+    layout = _Layout(dialect, names, has_header, len(content.preamble), findings)
     smallest: int | None = size
     if not dialect.by_line:  # Past a row with broken quotes, nothing proves where rows start.
-        smallest = None if reading.skip_bad_rows else max(size, _SMALLEST_QUOTED_PIECE)
-    return text_file(content, functools.partial(_read, table), reading.skip_bad_rows, smallest)
+        smallest = None if options.skip_bad_rows else max(size, _SMALLEST_QUOTED_PIECE)
+    return text_file(content, functools.partial(_read, layout), options.skip_bad_rows, smallest)
 
 
-class _Feed:
+class _RowLines:
     """Hands lines to the parser, and keeps those of the row that it is on."""
 
     def __init__(self, lines: Lines, first: bytes) -> None:
@@ -104,65 +122,73 @@ class _Feed:
         return next(self._further, b"") if self.taken else b""
 
 
-def _read(table: _Table, lines: Lines) -> Iterator[Chunk]:
-    lines.limit, lines.too_large = dialects.MAX_ROW_SIZE, _TOO_LARGE
+def _read(layout: _Layout, lines: Lines) -> Iterator[Chunk]:
+    lines.limit, lines.too_large = MAX_ROW_SIZE, _TOO_LARGE
     is_inside = False
-    if lines.begin and not table.dialect.by_line:
+    if lines.begin and not layout.dialect.by_line:
         with lines.file.open() as stream:
-            is_inside = starts_inside_quotes(stream, lines.begin, table.dialect)
-    feed = _Feed(lines, b'"' * is_inside)
-    unwanted = is_inside if lines.begin else table.rows_above
+            is_inside = starts_inside_quotes(stream, layout.first_byte, lines.begin, layout.dialect)
+    row_lines = _RowLines(lines, b'"' * is_inside)
+    unwanted = is_inside if lines.begin else layout.has_header
     rows: dict[int, list[str]] = {}
     bad: list[BadRow] = []
-    size, width = 0, len(table.names)
-    for row in _rows(feed, table.dialect):
-        if unwanted and (is_inside or feed.fault or not is_blank(row)):
-            unwanted -= 1
-        elif len(row) == width and not feed.fault and (row[0].strip() or not is_blank(row)):
-            rows[feed.line] = row
-        elif fault := feed.fault or _misfit(row, table):
-            text = shown(b"".join(feed.taken).rstrip(b"\r\n"))
-            bad.append(set_aside(BadRow(lines.place(feed.line), fault, text), lines.skip_bad_rows))
+    size, width = 0, len(layout.names)
+    for row in _rows(row_lines, layout.dialect):
+        if unwanted and (is_inside or row_lines.fault or not is_blank(row)):
+            unwanted = False
+        elif len(row) == width and not row_lines.fault and (row[0].strip() or not is_blank(row)):
+            rows[row_lines.line] = row
+        elif fault := row_lines.fault or _misfit(row, layout):
+            text = shown(b"".join(row_lines.taken).rstrip(b"\r\n"))
+            bad.append(
+                set_aside(BadRow(lines.place(row_lines.line), fault, text), lines.skip_bad_rows)
+            )
         elif not is_blank(row):
-            rows[feed.line] = row[:width]
-        if (size := size + feed.size) >= READ_SIZE:
-            yield _chunk(table, lines, rows, bad)
+            rows[row_lines.line] = row[:width]
+        if (size := size + row_lines.size) >= READ_SIZE:
+            yield _chunk(layout, lines, rows, bad)
             rows, bad, size = {}, [], 0
-        feed.next_row()
-    if rows and lines.is_at_end:
-        warn_of_totals(lines.file.shown, rows[max(rows)])
-    yield _chunk(table, lines, rows, bad)
+        row_lines.next_row()
+    findings = [] if lines.begin else [*layout.findings]
+    if rows and lines.is_at_end and header.is_totals(rows[max(rows)]):
+        findings.append(header.TOTALS)
+    found = [Found(finding, lines.file.shown) for finding in findings]
+    yield replace(_chunk(layout, lines, rows, bad), findings=found)
 
 
-def _rows(feed: _Feed, dialect: Dialect) -> Iterator[list[str]]:
-    """A row that cannot be parsed comes with no cells, and the feed has its fault."""
+def _rows(row_lines: _RowLines, dialect: Dialect) -> Iterator[list[str]]:
+    """A row that cannot be parsed comes with no cells, and `row_lines` has its fault."""
     while True:
         try:
-            for row in dialect.rows(feed):
+            for row in dialect.rows(row_lines):
                 yield [] if dialect.by_line and row == [""] else row
             return
         except CsvError as error:
             is_open = "end of data" in str(error)
             cause = "a quote is never closed" if is_open else f"this is not CSV ({error})"
-            feed.fault = f"{cause}. {_QUOTING}"
-            feed.give_back()
+            row_lines.fault = f"{cause}. {_QUOTING}"
+            row_lines.give_back()
             yield []
 
 
-def _misfit(row: list[str], table: _Table) -> str | None:
-    width = len(table.names)
+def _misfit(row: list[str], layout: _Layout) -> str | None:
+    width = len(layout.names)
     if is_blank(row) or (len(row) > width and not any(map(str.strip, row[width:]))):
         return None
     return (
         f"the row has {len(row)} cell{'s' * (len(row) != 1)} separated by "
-        f"{table.dialect.delimiter!r}, but the table has {width} column{'s' * (width != 1)}. "
-        f"Remove any title or notes. {_QUOTED_TABS if table.dialect.by_line else _QUOTING}"
+        f"{layout.dialect.delimiter!r}, but the table has {width} column{'s' * (width != 1)}. "
+        f"Remove any title or notes. {_QUOTED_TABS if layout.dialect.by_line else _QUOTING}"
     )
 
 
-def _chunk(table: _Table, lines: Lines, rows: dict[int, list[str]], bad: list[BadRow]) -> Chunk:
+def _chunk(layout: _Layout, lines: Lines, rows: dict[int, list[str]], bad: list[BadRow]) -> Chunk:
     """`rows` go by the lines that they start on."""
     cells = list(chain.from_iterable(rows.values()))
-    width = len(table.names)
-    fields = {name: from_texts(cells[n::width]) for n, name in enumerate(table.names)}
+    width = len(layout.names)
+    fields = {name: from_texts(cells[n::width]) for n, name in enumerate(layout.names)}
     return Chunk(arrays.join_struct(fields, len(rows)), lines.places(list(rows)), lines.done, bad)
+
+
+CSV = Format(functools.partial(_sources, ","), (".csv",), Rank.TABLES, is_text=True)
+TSV = Format(functools.partial(_sources, "\t"), (".tsv", ".tab"), Rank.TABLES, is_text=True)

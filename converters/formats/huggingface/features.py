@@ -1,6 +1,7 @@
 """Giving records the types of Hugging Face's features."""
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import datasets
 import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 
-from shardfmt.converters.formats.generators import placer, python_chunks, rejected
+from shardfmt.converters.formats.arrow.table import batch_chunks
+from shardfmt.converters.formats.generators import python_chunks
+from shardfmt.converters.formats.records import set_aside
 from shardfmt.converters.source import BadRow, Chunk
 from shardfmt.converters.user_code import explained
 from shardfmt.write import columns
@@ -32,18 +35,27 @@ def record_chunks(records: Iterable[Any], features: Any, name: str, skip: bool) 
     yield from table_chunks(_table([], features), name, [])
     held: dict[int, Any] = {}
     bad: list[BadRow] = []
-    rows = 16
+    size = 0
     for number, record in enumerate(records, 1):
         try:
             held[number] = _encoded(record, features)
+            size += _size(held[number])
         except Exception as error:  # It raises every kind.
-            bad.append(rejected(f"{name}, record {number}", _misfit(error), record, skip))
-        if len(held) + len(bad) >= rows:
-            chunks = list(_typed(held, bad, features, name, skip))
-            yield from chunks
-            size = sum(chunk.records.nbytes for chunk in chunks)
-            held, bad, rows = {}, [], min(_MOST_ROWS, rows * _BATCH_SIZE // (size + 1) + 1)
+            bad.append(_misfit(f"{name}, record {number}", error, record, skip))
+        if size >= _BATCH_SIZE or len(held) + len(bad) >= _MOST_ROWS:
+            yield from _typed(held, bad, features, name, skip)
+            held, bad, size = {}, [], 0
     yield from _typed(held, bad, features, name, skip)
+
+
+def _size(value: Any) -> int:
+    """About how many bytes an encoded record takes. A file that it names counts as a large one."""
+    if isinstance(value, dict):
+        names_a_file = value.get("bytes", b"") is None and "path" in value
+        return _BATCH_SIZE // 16 if names_a_file else sum(map(_size, value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return sum(map(_size, value))
+    return getattr(value, "nbytes", 0) or sys.getsizeof(value)
 
 
 def _encoded(record: Any, features: Any) -> Any:
@@ -79,7 +91,7 @@ def _typed(
                 bad = []
             return
         place = f"{name}, record {numbers[0]}"
-        bad = [*bad, rejected(place, _misfit(error), held[numbers[0]], skip)]
+        bad = [*bad, _misfit(place, error, held[numbers[0]], skip)]
         table, numbers = _table([], features), []
     for chunk in table_chunks(table, name, numbers):
         yield replace(chunk, bad=bad)
@@ -95,12 +107,13 @@ def _table(examples: Iterable[Any], features: Any) -> pa.Table:
     return pa.ipc.open_stream(sink.getvalue()).read_all()
 
 
-def _misfit(error: Exception) -> str:
-    return f"the record does not fit the features: {explained(error)}"
+def _misfit(place: str, error: Exception, record: Any, skip: bool) -> BadRow:
+    reason = f"the record does not fit the features: {explained(error)}"
+    return set_aside(BadRow(place, reason, repr(record) if skip else ""), skip)
 
 
-def table_chunks(table: pa.Table, name: str, numbers: Any) -> Iterator[Chunk]:
+def table_chunks(table: pa.Table, name: str, numbers: Sequence[int]) -> Iterator[Chunk]:
+    """`numbers` are those of its records in messages."""
     for batch in columns.batches_of(table):
-        for records in columns.from_batch(batch):
-            yield Chunk(records, placer(name, numbers[: len(records)]), 0)
-            numbers = numbers[len(records) :]
+        yield from batch_chunks(batch, name, "record", numbers, 0)
+        numbers = numbers[len(batch) :]

@@ -3,20 +3,19 @@
 import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import datasets
 from datasets.table import table_cast
 
 from shardfmt.converters.formats.generators import Generated, guarded
+from shardfmt.converters.formats.huggingface.dataset import DatasetSource
 from shardfmt.converters.formats.huggingface.features import (
     class_labels_of,
     record_chunks,
     table_chunks,
 )
-from shardfmt.converters.formats.huggingface.source import Rows
-from shardfmt.converters.rerun.builder_inputs import Watched
+from shardfmt.converters.rerun.builder_inputs import BuilderFiles
 from shardfmt.converters.rerun.code_hash import state_of
 from shardfmt.converters.source import Chunk, Source
 from shardfmt.converters.user_code import FAULTS, explained
@@ -33,8 +32,8 @@ def dataset_source(data: Any, skip_bad_rows: bool, out: Store | None = None) -> 
     if isinstance(data, datasets.Dataset):
         if data.format["type"] == "custom":
             warnings.warn("A dataset's transform is not applied. Pass it as map=.", stacklevel=2)
-        return Rows(data.with_format("arrow"))
-    layers = list(_layers(data._ex_iterable))
+        return DatasetSource(data.with_format("arrow"))
+    layers, features = list(_layers(data._ex_iterable)), data.features
     position = epoch, start, node = data.epoch, data._starting_state_dict, data._distributed
     if not any(type(layer).__name__ in _MAPPERS for layer in layers) and data.features:
         data = data.decode(False)  # Images and sounds then keep their bytes.
@@ -43,11 +42,10 @@ def dataset_source(data: Any, skip_bad_rows: bool, out: Store | None = None) -> 
     plain = data.with_format(None)  # A copy, which has forgotten where the stream stands.
     plain.set_epoch(epoch)
     plain._starting_state_dict = start
-    read = functools.partial(_read_stream, plain, count, skip_bad_rows)
+    read = functools.partial(_read_stream, plain, features, count, skip_bad_rows)
     code = data._ex_iterable, data.features, epoch, start, node, getattr(data, "_shuffling", None)
-    watched = Watched.of([getattr(layer, "kwargs", None) for layer in layers], (), out)
-    found = Generated.of("the stream", read, range(count), code, watched)
-    return replace(found, class_labels=class_labels_of(data.features))
+    files = BuilderFiles.of([getattr(layer, "kwargs", None) for layer in layers], (), out)
+    return Generated("the stream", read, range(count), code, files, class_labels_of(features))
 
 
 def builder_splits(builder: Any, skip_bad_rows: bool, out: Store) -> dict[str | None, Generated]:
@@ -76,8 +74,8 @@ def builder_splits(builder: Any, skip_bad_rows: bool, out: Store) -> dict[str | 
     found: dict[str | None, Generated] = {}
     for split in splits:
         units = [split.gen_kwargs]
-        each = Generated.of(kind.__name__, read, units, code, Watched.of(units, own, out))
-        found[str(split.name)] = replace(each, class_labels=labels)
+        files = BuilderFiles.of(units, own, out)
+        found[str(split.name)] = Generated(kind.__name__, read, units, code, files, labels)
     return found
 
 
@@ -99,10 +97,10 @@ def _read_split(
 
 
 def _read_stream(
-    data: Any, count: int, skip_bad_rows: bool, number: int, name: str
+    data: Any, features: Any, count: int, skip_bad_rows: bool, number: int, name: str
 ) -> Iterator[Chunk]:
     records = guarded(lambda: data.shard(count, number) if count > 1 else data, name)
-    return record_chunks(records, data.features, name, skip_bad_rows)
+    return record_chunks(records, features, name, skip_bad_rows)
 
 
 def _layers(layer: Any) -> Iterator[Any]:

@@ -9,16 +9,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from shardfmt.converters.files.lines import Lines, text_file
-from shardfmt.converters.files.opening import Content, Held
+from shardfmt.converters.files.lines import Lines, OpenRecord, text_file
+from shardfmt.converters.formats.format import Format, Rank
+from shardfmt.converters.formats.json.layout import json_layout
 from shardfmt.converters.formats.json.values import (
     TOO_DEEP,
-    objects_chunk,
+    noting_a_wrapper,
+    object_chunks,
     parse_object,
-    warn_if_wrapped,
 )
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import Chunk, Source
+from shardfmt.converters.source import Chunk
 from shardfmt.errors import InputError, RecordError
 
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
@@ -26,10 +26,6 @@ _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.
 # An item that is only somewhat too deep is found by the parser, and can be skipped.
 _DEEPEST = 10**6
 _MOST_EXPLAINED = 2**22
-
-
-def json_document(content: Content, reading: Reading) -> Source:
-    return text_file(content, _read, reading.skip_bad_rows, None)
 
 
 class _Scanner:
@@ -66,7 +62,7 @@ class _Scanner:
 class _Items:
     """The texts of a document's items, a block at a time, each with the line it starts on."""
 
-    def __init__(self, lines: Lines, held: Held) -> None:
+    def __init__(self, lines: Lines, held: OpenRecord) -> None:
         self._lines, self._held = lines, held
         self._line = 0
         """Where the held text starts."""
@@ -136,17 +132,18 @@ class _Items:
 
 
 def _read(lines: Lines) -> Iterator[Chunk]:
-    passed, chunk = 0, None
-    with closing(Held()) as held:
+    passed = 0
+    waiting: list[Chunk] = []  # The latest item may prove to be the only one.
+    with closing(OpenRecord()) as held:
         for texts, starts in _Items(lines, held):
-            chunk = _chunk(lines, texts, starts, passed)
+            yield from waiting
+            waiting = list(_chunks(lines, texts, starts, passed))
             passed += len(texts)
-            yield chunk
-    if chunk and passed == 1:
-        warn_if_wrapped(lines.file.shown, chunk)
+    for chunk in waiting:
+        yield noting_a_wrapper(lines.file.shown, chunk) if passed == 1 else chunk
 
 
-def _chunk(lines: Lines, texts: list[bytes], starts: list[int], passed: int) -> Chunk:
+def _chunks(lines: Lines, texts: list[bytes], starts: list[int], passed: int) -> Iterator[Chunk]:
     def place(row: int) -> str:
         if not texts:
             return lines.file.shown
@@ -154,8 +151,17 @@ def _chunk(lines: Lines, texts: list[bytes], starts: list[int], passed: int) -> 
         return f"{lines.place(line)}, record {passed + row + 1}"
 
     stripped = list(map(bytes.lstrip, texts))
-    return objects_chunk(stripped, place, lines.done, lines.skip_bad_rows)
+    return object_chunks(stripped, place, lines.done, lines.skip_bad_rows)
 
 
 def _leading_lines(text: bytes) -> int:
     return text.count(b"\n", 0, len(text) - len(text.lstrip()))
+
+
+JSON = Format(
+    lambda content, options: text_file(content, _read, options.skip_bad_rows, None),
+    endings=(".json",),
+    rank=Rank.DOCUMENTS,
+    is_text=True,
+    recognises=lambda content, suggested: json_layout(content, suggested) == "json",
+)

@@ -1,19 +1,19 @@
 """Parsing JSON, and explaining what does not parse."""
 
-import codecs
 import json
-import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from shardfmt.converters.formats.rows import Parser, not_utf8, shown
+from shardfmt.converters.files.content import without_mark
+from shardfmt.converters.findings import Finding, Found
+from shardfmt.converters.formats.records import ChunkMaker, not_utf8, shown
 from shardfmt.converters.source import Chunk
 from shardfmt.errors import RecordError
-from shardfmt.format.from_python import MAX_DEPTH, from_records
-from shardfmt.format.to_python import to_python
+from shardfmt.format.from_python import MAX_DEPTH
 
 TOO_DEEP = f"the record nests more than {MAX_DEPTH} levels deep. Flatten it."
 
@@ -24,14 +24,16 @@ _NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "nul
 _MANY = 100
 
 
-def objects_chunk(
+def object_chunks(
     texts: Sequence[bytes], place: Callable[[int], str], done: float, skip: bool
-) -> Chunk:
-    """A chunk of one JSON object for each text."""
-    with suppress(*_FAULTS):
+) -> Iterator[Chunk]:
+    """Chunks of one JSON object for each text."""
+    maker = ChunkMaker(place, lambda row: shown(texts[row].strip()), skip, done)
+    try:
         records = list(map(_DECODE_OBJECT, texts))
-        return Chunk(from_records(records), place, done, originals=records)
-    return Parser(parse_object, lambda text: shown(text.strip()), skip).chunk(texts, place, done)
+    except _FAULTS:
+        return maker.parse(texts, parse_object)
+    return maker.chunks(records, range(len(records)))
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def parse_value(text: bytes) -> Any:
     """Also takes what Python's `json` writes beyond the standard, such as NaN."""
     with suppress(*_FAULTS):
         return _DECODE(text)
-    text = text.removeprefix(codecs.BOM_UTF8)
+    text = without_mark(text)
     try:
         return json.loads(text.rstrip().decode())
     except UnicodeDecodeError as error:
@@ -75,18 +77,19 @@ def _advice(text: bytes) -> str:
     return "Fix or remove it."
 
 
-def warn_if_wrapped(name: str, chunk: Chunk) -> None:
+def noting_a_wrapper(name: str, chunk: Chunk) -> Chunk:
     """`chunk` is all that a file holds. A lone {"data": [...]} is seldom meant as a sample."""
-    if len(chunk.records) != 1:
-        return
-    if advice := _unwrapping((chunk.originals or to_python(chunk.records))[0]):
-        warnings.warn(f"{name} holds one object, so it gives one sample. {advice}", stacklevel=2)
+    records = chunk.originals or ()
+    if len(records) != 1 or not (advice := _unwrapping(records[0])):
+        return chunk
+    finding = Finding("with only one object", f"Such a file gives one sample. {advice}", "file")
+    return replace(chunk, findings=[Found(finding, name)])
 
 
 def _unwrapping(record: dict[str, Any]) -> str | None:
     for key, value in record.items():
         if isinstance(value, list) and _are_many_objects(value):
-            return f"If the items of {key!r} are the records, take that array out, as with jq."
+            return f"If the items of {key!r:.60} are the records, take that array out, as with jq."
     if _are_many_objects(record.values()):
         return "If its values are the records, take them out, as with jq -c '.[]'."
     if record and all(isinstance(each, dict) and len(each) >= _MANY for each in record.values()):

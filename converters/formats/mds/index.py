@@ -1,14 +1,17 @@
 """The index.json of an MDS dataset, checked before any of it is used."""
 
 import re
+from posixpath import basename, dirname
 from typing import Annotated
 
 import msgspec
 
+from shardfmt.converters.files.content import Content
 from shardfmt.converters.formats.mds.values import encoding_named
-from shardfmt.converters.source import File
+from shardfmt.converters.source import File, probe
 from shardfmt.errors import InputError
 from shardfmt.format import types
+from shardfmt.storage.store import Store
 
 INDEX_FILE = "index.json"
 
@@ -17,6 +20,7 @@ _COMPRESSIONS = ("br", "bz2", "gz", "snappy", "zstd")
 _SIGNS = re.compile(
     rb'\s*\{\s*("version"\s*:\s*\d+\s*,\s*)?"shards"\s*:\s*\[\s*(\]|\{.*"column_)', re.S
 )
+_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _OUTSIDE = re.compile(r"^[/~]|(^|/)(\.|%2e){2}(/|$)|[\\:\0]|^$", re.IGNORECASE)
 
 
@@ -46,8 +50,38 @@ class _Index(msgspec.Struct):
     shards: list[MdsShard]
 
 
-def is_mds_index(head: bytes) -> bool:
-    return _SIGNS.match(head) is not None
+def is_mds_file(content: Content, suggested: str | None) -> bool:
+    """Whether it is an index, or a shard that was named in place of its index."""
+    name, head = content.file.shown, content.head()
+    if name.endswith(INDEX_FILE):
+        return _SIGNS.match(head) is not None
+    return _SHARD.search(name) is not None and (suggested is None or b"\0" in head)
+
+
+def find_indexes(folder: Store, names: list[str]) -> tuple[list[str], list[str]]:
+    """The outermost indexes, which cover the folders below them as `merge_index` writes them."""
+    shards = [name for name in names if _SHARD.search(name)]
+    holders = {dirname(name) for name in shards}
+    prefixes = sorted(n.removesuffix(INDEX_FILE) for n in names if basename(n) == INDEX_FILE)
+    outermost: list[str] = []
+    for prefix in prefixes if holders else ():
+        is_inner = outermost and prefix.startswith(outermost[-1])
+        if not is_inner and any(f"{holder}/".startswith(prefix) for holder in holders):
+            outermost.append(prefix)
+    covered = set()
+    for prefix in outermost:
+        covered.add(prefix.rstrip("/"))
+        if any(holder not in covered and f"{holder}/".startswith(prefix) for holder in holders):
+            listed = read_index(probe(folder.child(prefix + INDEX_FILE), 1)[0])
+            covered |= {dirname(prefix + shard.raw_data.basename) for shard in listed}
+    indexed = {dirname(prefix) for prefix in prefixes}
+    if outermost and (unfinished := sorted(holders - covered - indexed)):
+        raise InputError(
+            f"{folder.locate(unfinished[0])} holds MDS shards but no {INDEX_FILE}, so its writer "
+            "has not finished. Write it again, or name the other folders."
+        )
+    parts = [name for name in names if basename(name) == INDEX_FILE] + shards
+    return [p + INDEX_FILE for p in outermost], [n for n in parts if dirname(n) in covered]
 
 
 def read_index(file: File) -> list[MdsShard]:

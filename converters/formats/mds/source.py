@@ -7,6 +7,7 @@ sample is the size of each value whose size varies, and then the values. Numbers
 import functools
 import hashlib
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,16 +19,18 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardfmt.converters.files.opening import Content
-from shardfmt.converters.formats.mds import values as mds_values
-from shardfmt.converters.formats.mds.index import MdsShard, read_index
-from shardfmt.converters.formats.mds.values import Encoding, encoding_named
-from shardfmt.converters.formats.rows import Parser, shown
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import Chunk, File, FileSource, Piece, Source, probe
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.formats.arrow.table import TableSource
+from shardfmt.converters.formats.format import Folder, Format, Rank
+from shardfmt.converters.formats.mds import export, index
+from shardfmt.converters.formats.mds.index import MdsShard
+from shardfmt.converters.formats.mds.values import FAULTS, Encoding, encoding_named
+from shardfmt.converters.formats.records import ChunkMaker, shown
+from shardfmt.converters.options import Options
+from shardfmt.converters.source import Chunk, File, FileSource, Source, probe
 from shardfmt.errors import DeniedError, InputError, NotFoundError, RecordError
-from shardfmt.format import shard as shards
 from shardfmt.format.casts import conform
+from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 
@@ -37,13 +40,20 @@ _LARGEST_HEADER = 2**24
 _MOST_SNAPPY_SAVES = 32
 
 
-def mds_dataset(index: File, folder: Store, reading: Reading) -> list[Source]:
+def _sources(content: Content, options: Options) -> list[Source]:
+    listing, folder = content.file, content.folder
+    if folder is None:
+        raise InputError(
+            f"{listing.shown}: MDS is read by its folder or its index.json. Name that."
+        )
+
     def find(shard: MdsShard) -> Source:
         file, codec = _stored_file(folder, shard)
-        identity = index.identity and file.identity and f"{index.identity} {file.identity}"
-        return _Shard(replace(file, identity=identity), shard, codec, reading.skip_bad_rows)
+        identity = listing.identity and file.identity and f"{listing.identity} {file.identity}"
+        return _Shard(replace(file, identity=identity), shard, codec, options.skip_bad_rows)
 
-    return list(map_ahead(find, read_index(index), folder.is_remote))
+    found = list(map_ahead(find, index.read_index(listing), folder.is_remote))
+    return found or [TableSource(pa.table({}))]
 
 
 def _stored_file(folder: Store, shard: MdsShard) -> tuple[File, str | None]:
@@ -91,6 +101,8 @@ class _Checked:
 
 @dataclass(frozen=True)
 class _Shard(FileSource):
+    """It is read in one piece, since its compression and its hash cover the whole file."""
+
     shard: MdsShard
     codec: str | None
     skip_bad_rows: bool
@@ -99,20 +111,17 @@ class _Shard(FileSource):
     def size(self) -> int:
         return self.shard.raw_data.bytes
 
-    def split(self, count: int) -> list[Piece]:
-        return [self]  # Its compression and its hash cover the whole file.
-
     def read(self) -> Iterator[Chunk]:
         with self._open() as stream:
             offsets, first = self._offsets(stream), 0
             while first < self.shard.samples:
                 ends = offsets[first : first + _CHUNK_SAMPLES + 1].astype(np.int64)
                 ends = ends[: max(2, np.searchsorted(ends, ends[0] + _CHUNK_SIZE))]
-                if ends[-1] - ends[0] > shards.MAX_SAMPLE_SIZE:
-                    raise InputError(f"{self._place(first, 0)}: {shards.TOO_LARGE}")
+                if ends[-1] - ends[0] > MAX_SAMPLE_SIZE:
+                    raise InputError(f"{self._place(first, 0)}: {TOO_LARGE}")
                 data = stream.read(int(ends[-1] - ends[0]))
                 samples = [data[low:high] for low, high in pairwise((ends - ends[0]).tolist())]
-                yield self._chunk(samples, first, int(ends[-1]) / self.size)
+                yield from self._chunks(samples, first, int(ends[-1]) / self.size)
                 first += len(samples)
             stream.finish()
 
@@ -138,14 +147,17 @@ class _Shard(FileSource):
         stream.read(header)
         return offsets
 
-    def _chunk(self, samples: list[bytes], first: int, done: float) -> Chunk:
+    def _chunks(self, samples: list[bytes], first: int, done: float) -> Iterator[Chunk]:
         named = zip(self.shard.column_names, self.shard.column_encodings, strict=True)
         columns = {name: found for name, text in named if (found := encoding_named(text))}
         sizes = struct.Struct(f"<{self.shard.column_sizes.count(None)}I")
-        parser = Parser(functools.partial(_record, columns, sizes), _shown, self.skip_bad_rows)
-        chunk = parser.chunk(samples, functools.partial(self._place, first), done)
-        kind = pa.struct({f.name: columns[f.name].kind or f.type for f in chunk.records.type})
-        return replace(chunk, records=conform(chunk.records, kind), originals=None)
+        place = functools.partial(self._place, first)
+        maker = ChunkMaker(
+            place, lambda row: shown(samples[row][:10_000]), self.skip_bad_rows, done
+        )
+        for chunk in maker.parse(samples, functools.partial(_record, columns, sizes)):
+            kind = pa.struct({f.name: columns[f.name].kind or f.type for f in chunk.records.type})
+            yield replace(chunk, records=conform(chunk.records, kind), originals=None)
 
     def _place(self, first: int, row: int) -> str:
         return f"{self.name}, sample {first + row + 1}"
@@ -159,7 +171,7 @@ def _record(columns: dict[str, Encoding], head: struct.Struct, data: bytes) -> d
         stop = start + (next(sizes) if encoding.size is None else encoding.size)
         try:
             record[name] = encoding.decode(data[start:stop])
-        except mds_values.FAULTS as error:
+        except FAULTS as error:
             raise RecordError(
                 f"{name!r} does not follow its encoding ({error!s:.200}). MDSWriter stores a "
                 "bytes value unchecked, whatever the encoding. Write the dataset again."
@@ -170,5 +182,15 @@ def _record(columns: dict[str, Encoding], head: struct.Struct, data: bytes) -> d
     return record
 
 
-def _shown(data: bytes) -> str:
-    return shown(data[:10_000])
+MDS = Format(
+    _sources,
+    rank=Rank.DATASETS,
+    recognises=index.is_mds_file,
+    folder=Folder(
+        "an MDS dataset",
+        index.INDEX_FILE,
+        index.find_indexes,
+        re.compile(r"index\.json|shard\.\d+\.mds(\.\w+)?"),
+    ),
+    write=export.write,
+)

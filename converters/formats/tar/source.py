@@ -2,19 +2,19 @@
 
 import io
 import re
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardfmt.converters.files.opening import Content
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.findings import Finding, Found
+from shardfmt.converters.formats.format import Format, Rank
 from shardfmt.converters.formats.json.values import parse_value
-from shardfmt.converters.formats.rows import Parser, shown
-from shardfmt.converters.formats.tar import members as tar_members
-from shardfmt.converters.reading import Reading
-from shardfmt.converters.source import Chunk, FileSource, Piece, Source
+from shardfmt.converters.formats.records import ChunkMaker, shown
+from shardfmt.converters.formats.tar import members
+from shardfmt.converters.source import Chunk, FileSource
 from shardfmt.errors import InputError, RecordError
 from shardfmt.format import shard, types
 
@@ -22,14 +22,17 @@ _CHUNK_SIZE = 2**22
 _REMEMBERED_KEYS = 10**5
 _NAME = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _DATA_FILES = re.compile(r"(jsonl|ndjson|parquet|arrow|csv|tsv)(\.\w+)?")
-
-
-def web_dataset(content: Content, reading: Reading) -> Source:
-    return _Tar(content.file, content.recognised(), reading.skip_bad_rows)
+_PACKED = Finding(
+    "of data files, read as a WebDataset with a sample for each file",
+    "To convert the records in such an archive, unpack it first.",
+    "archive",
+)
 
 
 @dataclass
 class _Group:
+    """The files of one sample, by ending."""
+
     key: str
     files: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
@@ -38,30 +41,35 @@ class _Group:
 
 @dataclass(frozen=True)
 class _Tar(FileSource):
+    """It is read in one piece, since only the header before it tells where a member starts."""
+
     content: Content
     skip_bad_rows: bool
 
-    def split(self, count: int) -> list[Piece]:
-        return [self]  # Only the header before it tells where a member starts.
-
     def read(self) -> Iterator[Chunk]:
+        for number, chunk in enumerate(self._read()):
+            endings = {*chunk.originals[0]} - {"__key__"} if chunk.originals else set()
+            is_packed_data = not number and endings and all(map(_DATA_FILES.fullmatch, endings))
+            yield replace(chunk, findings=[Found(_PACKED, self.name)]) if is_packed_data else chunk
+
+    def _read(self) -> Iterator[Chunk]:
         groups: list[_Group] = []
         size = 0
         with self.content.open() as (stream, position):
             for group in self._checked(self._groups(stream)):
                 groups.append(group)
                 if (size := size + group.size) >= _CHUNK_SIZE:
-                    yield self._chunk(groups, position() / self.size)
+                    yield from self._chunks(groups, position() / self.size)
                     groups, size = [], 0
         if groups:
-            yield self._chunk(groups, 1)
+            yield from self._chunks(groups, 1)
 
     def _groups(self, stream: BinaryIO) -> Iterator[_Group]:
         group = None
-        for member in tar_members.members(stream):
+        for member in members.members(stream):
             is_link = member.islnk() or member.issym()
             if not (match := _NAME.fullmatch(member.name)) or not (member.isreg() or is_link):
-                tar_members.pass_over(stream, member)
+                members.pass_over(stream, member)
                 continue
             key, ending = match[1], match[2].lower()
             if group is None or group.key != key:
@@ -78,19 +86,13 @@ class _Tar(FileSource):
                 )
             elif ending in group.files or ending == "__key__":
                 group.fault = f"it has two files that end in {ending!r}. Rename one."
-            group.files[ending] = b"" if is_link else tar_members.data_of(stream, member)
+            group.files[ending] = b"" if is_link else members.data_of(stream, member)
         yield from [group] if group else []
 
     def _checked(self, groups: Iterator[_Group]) -> Iterator[_Group]:
-        """Notices the archives that would otherwise give nonsense without a word."""
+        """Notices a sample whose files lie apart, which would otherwise give several samples."""
         seen: dict[int, int] = {}
         for group in groups:
-            if not seen and all(map(_DATA_FILES.fullmatch, group.files)):
-                warnings.warn(
-                    f"{self.name} is read as a WebDataset, with a sample for each file. "
-                    "To convert the records in those files, unpack it first.",
-                    stacklevel=2,
-                )
             key, endings = hash(group.key), hash(frozenset(group.files))
             if seen.get(key, endings) != endings:
                 raise InputError(
@@ -101,10 +103,14 @@ class _Tar(FileSource):
                 seen[key] = endings
             yield group
 
-    def _chunk(self, groups: list[_Group], done: float) -> Chunk:
-        parser = Parser(_record, _shown, self.skip_bad_rows)
-        keys = [group.key for group in groups]
-        return parser.chunk(groups, lambda row: self._place(keys[row]), min(1, done))
+    def _chunks(self, groups: list[_Group], done: float) -> Iterator[Chunk]:
+        maker = ChunkMaker(
+            lambda row: self._place(groups[row].key),
+            lambda row: _shown(groups[row]),
+            self.skip_bad_rows,
+            min(1, done),
+        )
+        return maker.parse(groups, _record)
 
     def _place(self, key: str) -> str:
         return f"{self.name}, sample {key!r}"
@@ -150,3 +156,10 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(["json", "jsn"], parse_value),
     "npy": _array,
 }
+
+WEBDATASET = Format(
+    lambda content, options: [_Tar(content.file, content.recognised(), options.skip_bad_rows)],
+    endings=(".tar", ".tgz"),
+    rank=Rank.ARCHIVES,
+    recognises=lambda content, suggested: members.is_tar(content.head()),
+)

@@ -1,4 +1,4 @@
-"""A file's content: decompressed, recoded to UTF-8, and held in bounded memory."""
+"""A file's content: decompressed, and if it is text, in UTF-8 without a byte order mark."""
 
 import bz2
 import codecs
@@ -6,21 +6,20 @@ import gzip
 import io
 import lzma
 import re
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from shardfmt.converters.source import File
 from shardfmt.errors import InputError
+from shardfmt.storage.store import Store
 
 HEAD_SIZE = 2**16
 _PACKED_READ = 2**13
-_MOST_IN_MEMORY = 2**25
 _FAULTS = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
 
 
@@ -73,8 +72,10 @@ _COMPRESSED = re.compile(
     rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
+_CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+# Python's codecs take these marks off. UTF-8 is read as bytes, so that reading can start anywhere.
 _MARKS = {
-    codecs.BOM_UTF8: None,
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -82,37 +83,54 @@ _MARKS = {
 }
 
 
+def without_mark(text: bytes) -> bytes:
+    """For UTF-8 that no `Content` has opened, such as the second of two joined files."""
+    return text.removeprefix(codecs.BOM_UTF8)
+
+
 @dataclass(frozen=True)
 class Content:
-    """The way to a file's content."""
+    """How to get at a file's content: what to decompress, to recode and to pass over."""
 
     file: File
     start: bytes | None = None
     """The file's first bytes, while it is being recognised."""
     compression: str | None = None
+    folder: Store | None = None
+    """The folder that the file lies in, if it has the name of a format's index."""
     encoding: str | None = None
     """None if the bytes are taken as they are."""
     ends_lines_in_returns: bool = False
+    preamble: bytes = b""
+    """What comes before the content, such as a byte order mark or a table's title."""
     _heads: dict[object, bytes] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, file: File, start: bytes) -> "Content":
+    def of(cls, file: File, start: bytes, folder: Store | None = None) -> "Content":
         match = _COMPRESSED.match(start)
-        return cls(file, start, match.lastgroup if match else None)
+        return cls(file, start, match.lastgroup if match else None, folder)
 
     def as_text(self, encoding: str | None) -> "Content":
         """In UTF-8. A byte order mark overrules `encoding`."""
-        head = self.head()
-        found = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
-        return replace(self, encoding=None if found in ("utf-8", "utf-8-sig") else found)
+        mark = next(filter(self.head().startswith, _MARKS), b"")
+        if (found := _MARKS.get(mark, encoding)) in (None, "utf-8", "utf-8-sig"):
+            return self.after(mark)
+        return replace(self, encoding=found)
 
     def with_line_feeds(self) -> "Content":
         head = self.head()
         return replace(self, ends_lines_in_returns=b"\r" in head[:-1] and b"\n" not in head)
 
+    def after(self, first_bytes: bytes) -> "Content":
+        return replace(self, preamble=self.preamble + first_bytes)
+
     def recognised(self) -> "Content":
         """Small enough to keep for each of a million files."""
         return replace(self, start=None, _heads={})
+
+    def count_controls(self) -> int:
+        """How many bytes of the head are control characters, which text hardly has."""
+        return len(_CONTROLS.findall(self.head()))
 
     @property
     def is_plain(self) -> bool:
@@ -121,7 +139,9 @@ class Content:
 
     def head(self, size: int = HEAD_SIZE) -> bytes:
         """The first `size` bytes. They are fewer only if there are no more."""
-        if (key := (size, self.encoding, self.ends_lines_in_returns)) not in self._heads:
+        if (
+            key := (size, self.encoding, self.ends_lines_in_returns, self.preamble)
+        ) not in self._heads:
             self._heads[key] = self._read_head(size)
         return self._heads[key]
 
@@ -147,7 +167,10 @@ class Content:
                     "Get a whole copy, or name its encoding with --encoding (encoding=)."
                 ) from None
             except _FAULTS as error:
-                raise cut_short(self.file.shown, error) from None
+                raise InputError(
+                    f"{self.file.shown} cannot be read to its end: {error}.\n"
+                    "It may be cut short or damaged. Get a whole copy."
+                ) from None
 
     def _decoded(self, stream: BinaryIO) -> BinaryIO:
         if self.compression:
@@ -157,10 +180,13 @@ class Content:
             newline = None if self.ends_lines_in_returns else ""
             text = io.TextIOWrapper(stream, self.encoding or "utf-8", errors, newline)
             stream = io.BufferedReader(_Recoded(text))
+        stream.read(len(self.preamble))
         return stream
 
 
 class _Recoded(io.RawIOBase):
+    """A text stream as UTF-8."""
+
     def __init__(self, text: io.TextIOBase) -> None:
         self._text, self._left = text, b""
 
@@ -172,40 +198,3 @@ class _Recoded(io.RawIOBase):
         data, self._left = held[: len(buffer)], held[len(buffer) :]
         buffer[: len(data)] = data
         return len(data)
-
-
-def cut_short(place: str, fault: object) -> InputError:
-    return InputError(
-        f"{place} cannot be read to its end: {fault}.\n"
-        "It may be cut short or damaged. Get a whole copy."
-    )
-
-
-class Held:
-    """A record whose end has not been seen. A large one waits on disk: it may prove too large."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._parts: list[bytes] = []
-        self._file: IO[bytes] | None = None
-
-    def add(self, data: bytes) -> None:
-        self.size += len(data)
-        self._parts.append(data)
-        if self.size > _MOST_IN_MEMORY:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.writelines(self._parts)
-            self._parts.clear()
-
-    def take(self) -> bytes:
-        """All that was added. It is then empty again."""
-        if self._file:
-            self._file.seek(0)
-        data = self._file.read() if self._file else b"".join(self._parts)
-        self.close()
-        return data
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self.size, self._parts, self._file = 0, [], None

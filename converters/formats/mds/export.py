@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as pt
 
-from shardfmt.converters.export import mds_writing
-from shardfmt.converters.export.mds_writing import Sample
+from shardfmt.converters.formats.format import Export, cannot_keep
+from shardfmt.converters.formats.mds import writer_process
+from shardfmt.converters.formats.mds.writer_process import Sample
 from shardfmt.errors import ShardfmtError, UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.to_python import column_values, records, to_python
@@ -27,21 +28,15 @@ _INSTALL = (
 )
 
 
-def write(
-    folder: Path,
-    kind: pa.StructType,
-    first_pass: Iterator[pa.StructArray],
-    blocks: Iterator[pa.StructArray],
-    python: str | None,
-) -> None:
+def write(export: Export) -> None:
     """It reads the samples twice, since a null anywhere decides a column's encoding."""
-    program = _program(python)
-    encodings = _encodings(kind, first_pass)
-    samples = (sample for block in blocks for sample in _samples(block, encodings))
+    program = _program(export.python)
+    encodings = _encodings(export.kind, export.blocks())
+    samples = (sample for block in export.blocks() for sample in _samples(block, encodings))
     if program is None:
-        mds_writing.write(str(folder), encodings, samples)
+        writer_process.write(str(export.path), encodings, samples)
     else:
-        _write_elsewhere(program, folder, encodings, samples)
+        _write_elsewhere(program, export.path, encodings, samples)
 
 
 def _program(python: str | None) -> str | None:
@@ -70,10 +65,8 @@ def _encoding(field: pa.Field, *, has_gaps: bool) -> str:
         return own
     if types.writes_as_json(field.type):
         return "json"
-    raise UsageError(
-        f"{field.name!r} holds {types.describe(field.type)}{' and nulls' * has_gaps}, which MDS "
-        "can keep only as a pickle. Export Parquet, or choose other columns with --column."
-    )
+    nulls = " and nulls" if has_gaps else ""
+    raise cannot_keep(field, f"{nulls}, which MDS can keep only as a pickle")
 
 
 def _own_encoding(kind: pa.DataType) -> str | None:
@@ -132,7 +125,7 @@ def _write_elsewhere(
     program: str, folder: Path, encodings: dict[str, str], samples: Iterator[Sample]
 ) -> None:
     # -E and the folder keep this process's modules from hiding that Python's own.
-    command = [program, "-E", "-c", inspect.getsource(mds_writing), str(folder)]
+    command = [program, "-E", "-c", inspect.getsource(writer_process), str(folder)]
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder.parent
@@ -140,7 +133,7 @@ def _write_elsewhere(
         assert child.stdin
         try:
             with suppress(BrokenPipeError), child.stdin:  # Its log will say why.
-                mds_writing.send(child.stdin, encodings, samples)
+                writer_process.send(child.stdin, encodings, samples)
             child.wait()
         finally:
             child.kill()

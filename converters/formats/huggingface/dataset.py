@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from datasets.table import InMemoryTable, embed_table_storage
 
-from shardfmt.converters.formats.arrow import ipc as arrow
+from shardfmt.converters.formats.arrow.table import SentTable, TableSource
 from shardfmt.converters.formats.huggingface.features import class_labels_of, table_chunks
-from shardfmt.converters.source import Chunk, Piece
+from shardfmt.converters.source import Chunk, Piece, even_ranges
 
 _BATCH_SIZE, _HASHED_SIZE = 2**22, 2**28
 
 
 @dataclass(frozen=True)
-class Rows:
+class DatasetSource:
     """Some rows of a `Dataset`, after any selection or shuffle. It is its own kind of piece."""
 
     data: Any
@@ -37,14 +36,12 @@ class Rows:
         # Its own fingerprint is free, but may differ between processes that hold equal rows.
         if self.size > _HASHED_SIZE:
             return str(self.data._fingerprint)
-        return arrow.Table(self.data[:].replace_schema_metadata().combine_chunks()).identity
+        return TableSource(self.data[:].replace_schema_metadata().combine_chunks()).identity
 
     def split(self, count: int) -> list[Piece]:
-        count = max(1, min(count, len(self.data)))
-        cuts = pairwise(len(self.data) * number // count for number in range(count + 1))
-        if count == 1:
+        if len(spans := even_ranges(len(self.data), count)) == 1:
             return [self]
-        return [Rows(self.data.select(range(start, stop)), start) for start, stop in cuts]
+        return [DatasetSource(self.data.select(rows), rows.start) for rows in spans]
 
     def read(self) -> Iterator[Chunk]:
         count, passed = len(self.data), 0
@@ -60,14 +57,12 @@ class Rows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.data.cache_files:  # It travels as the names of its files.
-            return Rows, (self.data, self.first)
-        # A pickled slice would take along the whole table's memory.
-        sink, table = pa.BufferOutputStream(), self.data[:]
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
-        return _received, (sink.getvalue(), self.first)
+            return DatasetSource, (self.data, self.first)
+        return _received, (SentTable(self.data[:]), self.first)
 
 
-def _received(data: pa.Buffer, first: int) -> Rows:
-    table = InMemoryTable(pa.ipc.open_stream(data).read_all())
-    return Rows(datasets.Dataset(table, fingerprint="received").with_format("arrow"), first)
+def _received(rows: pa.Table, first: int) -> DatasetSource:
+    table = InMemoryTable(rows)
+    return DatasetSource(
+        datasets.Dataset(table, fingerprint="received").with_format("arrow"), first
+    )

@@ -1,0 +1,87 @@
+"""A title above a table's header, as reports and spreadsheets have one."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from shardfmt.converters.files.content import Content
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.formats.csv.dialect import NAME, Head, Hints, find_dialect, is_blank
+from shardfmt.converters.formats.csv.header import NUMBER, filled_width, has_header
+from shardfmt.converters.options import Options
+from shardfmt.errors import InputError
+
+TITLE = Finding(
+    "with a title above the table",
+    "Such lines are left out. If they hold data, give them a cell for each column.",
+    "file",
+)
+
+_MOST_LINES = 10
+
+
+def find_title(content: Content, options: Options, hints: Hints) -> bytes:
+    """The lines above the table; none if it has no title, or if that is in doubt.
+
+    A line counts as a title only if it cannot be one of the table's rows. The checks of the
+    header then refuse what was left in doubt.
+    """
+    lines = content.head().splitlines(keepends=True)[: 4 * _MOST_LINES]
+    with suppress(InputError):
+        head = Head.of(content)
+        rows = head.rows(find_dialect("", head, hints))
+        if _is_table(rows) and not _has_one_cell(rows[0]):
+            return b""
+    for start in islice(_filled_lines(lines), 1, _MOST_LINES + 1):
+        above = b"".join(lines[:start])
+        with suppress(InputError):
+            if _is_title(above, Head.of(content.after(above)), options, hints):
+                return above
+    return b""
+
+
+def _filled_lines(lines: list[bytes]) -> Iterator[int]:
+    return (number for number, line in enumerate(lines) if line.strip(b" \t\r\n,;|"))
+
+
+def _is_title(above: bytes, head: Head, options: Options, hints: Hints) -> bool:
+    dialect = find_dialect("", head, hints)
+    rows = head.rows(dialect)
+    if not _is_table(rows) or _has_one_cell(rows[0]):
+        return False
+    lines = above.decode(errors="replace").replace("\0", " ").split("\n")[:-1]
+    cells = list(dialect.rows([line.replace("\r", "") + "\n" for line in lines], strict=False))
+    titles = [row for row in cells if any(map(str.strip, row))]
+    if any(len(row) == len(rows[0]) and not _has_one_cell(row) for row in titles):
+        return False
+    # Some files have a blank line after every row, and then one sets nothing apart.
+    is_apart = is_blank(cells[-1]) and head.text.split("\n", 2)[1:2] not in ([""], ["\r"])
+    is_padded = any(len(row) == len(rows[0]) for row in titles)
+    if not has_header(options):
+        return is_apart and not is_padded
+    has_names = all(map(NAME.fullmatch, rows[0][: filled_width(rows[0])]))
+    if is_apart:  # Under --header, a row as wide as the table may well be the header.
+        return has_names or not (is_padded and options.header)
+    return has_names and not dialect.is_spaced and _is_surely_a_title(titles, rows[1:])
+
+
+def _is_table(rows: list[list[str]]) -> bool:
+    """Whether nearly all rows have the cells of the first, which are several."""
+    if not rows or len(rows[0]) < 2:
+        return False
+    least, most = filled_width(rows[0]), len(rows[0])
+    fitting = sum(len(row) >= least and filled_width(row) <= most for row in rows)
+    return fitting * 10 >= 9 * len(rows)
+
+
+def _has_one_cell(row: list[str]) -> bool:
+    return bool(row[0].strip()) and filled_width(row) == 1
+
+
+def _is_surely_a_title(titles: list[list[str]], data: list[list[str]]) -> bool:
+    """Else `text`, over lines such as `Hello,world`, might be one column that lacks its quotes."""
+    if not data or not all(_has_one_cell(row) or row[0].startswith("#") for row in titles):
+        return False
+    is_prose = len(titles) > 1 or " " in titles[0][0].strip()
+    columns = zip(*data, strict=False)
+    return is_prose or any(all(map(NUMBER.fullmatch, column)) for column in columns)
