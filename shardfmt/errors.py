@@ -33,6 +33,14 @@ class DeniedError(StorageError):
     """A store refuses access. To those who may not list it, it also says so of a missing file."""
 
 
+class ThrottledError(StorageError):
+    """A store went on asking for fewer requests for as long as they were retried."""
+
+
+class UnreachableError(StorageError):
+    """A store gave no whole answer for as long as it was retried."""
+
+
 class RecordError(InputError):
     """A fault in one value of a column. The caller knows where `row` came from, and says so."""
 

@@ -16,7 +16,7 @@ PATTERN = (
     rf"(\.(json|jsonl|member|lease|done|error)|{DRAFT_PATTERN})?"
 )
 
-_JOB = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}-(\d+)")
+_GROUP = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}-(\d+)")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PartGroup:
     attempt: str
     parts: int
     purpose: str = ""
-    """Tells apart the jobs of one attempt that have the same name, or none."""
+    """Tells apart the groups of one attempt that have the same name, or none."""
 
     @property
     def folder(self) -> str:
@@ -39,8 +39,8 @@ class PartGroup:
 
 
 def parts_of(folder: str, version: str | None) -> int | None:
-    """The number of parts of this folder's job, if it writes `version` (None for any)."""
-    match = _JOB.fullmatch(folder)
+    """The number of parts of this folder's group, if it writes `version` (None for any)."""
+    match = _GROUP.fullmatch(folder)
     return int(match[2]) if match and (version is None or match[1] == _short(version)) else None
 
 

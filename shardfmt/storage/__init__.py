@@ -13,8 +13,10 @@ Location = str | os.PathLike[str]
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 
 
-def open_store(location: Location) -> Store:
-    """The store at a folder or URL. Nothing is read or created yet."""
+def open_store(location: Location, split: str | None = None) -> Store:
+    """The store at a folder or URL, or at a split in it. Nothing is read or created yet."""
+    if split is not None:
+        return open_store(location).child(split)
     path = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not path:
         raise UsageError(f"Expected a path or a URL, not {location!r}.")

@@ -38,6 +38,7 @@ def map_ahead(
                 coming.append(threads.submit(function, item))
             if not coming:
                 return
+            coming[0].exception()  # It stays in `coming`, in case this wait is interrupted.
             yield coming.popleft().result()
     finally:
         if coming:

@@ -134,9 +134,13 @@ class Cache:
         return entries
 
     def _clear(self) -> None:
-        if self._folder.is_dir():
+        if not self._folder.is_dir():
+            return
+        try:
             with self._ledger() as ledger:
                 os.pwrite(ledger, b"%020d" % self._evict(-1), 0)
+        except OSError:  # Without its lock the ledger stays too high, which does no harm.
+            self._evict(-1)
 
     @contextmanager
     def _ledger(self) -> Iterator[int]:
@@ -189,7 +193,7 @@ def _locked(path: Path) -> Iterator[int]:
         deadline, pause = time.monotonic() + _LONGEST_WAIT, 0.001
         while True:
             with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(descriptor, path)
                 break
             if time.monotonic() > deadline:
                 raise TimeoutError("another process holds its lock")
@@ -201,6 +205,18 @@ def _locked(path: Path) -> Iterator[int]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it to forked children.
     finally:
         os.close(descriptor)
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError as error:
+        # This disk has no locks, as on some Lustre and NFS mounts. The file was made for nothing.
+        if not os.fstat(descriptor).st_size:
+            path.unlink(missing_ok=True)
+        raise OSError(error.errno, f"its files cannot be locked ({error.strerror})") from None
 
 
 def _pages(size: int) -> int:

@@ -1,25 +1,33 @@
 """A folder on a web server, for reading."""
 
+from dataclasses import dataclass, field
 from typing import BinaryIO, NoReturn
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
-from shardfmt.errors import DeniedError, NotFoundError, StorageError, UsageError
+from shardfmt.errors import DeniedError, StorageError, ThrottledError, UsageError
 from shardfmt.storage import retry
+from shardfmt.storage.faults import Transient, connection_fault, status_fault
 from shardfmt.storage.per_process import PerProcess
-from shardfmt.storage.remote import RemoteStore, Reply, range_header, read_reply
-from shardfmt.storage.retry import Transient
+from shardfmt.storage.remote import Contact, RemoteStore, Reply, range_header, read_reply
 
 _POOLS: PerProcess[dict[str | None, urllib3.PoolManager]] = PerProcess(dict)
-_ONLY_REDIRECTS = urllib3.Retry(
-    None, connect=False, read=False, other=0, redirect=10, respect_retry_after_header=False
-)
+_MOST_REDIRECTS = 10
+_MOST_REMEMBERED = 2**14
+
+
+@dataclass
+class _WebContact(Contact):
+    redirects: dict[str, str] = field(default_factory=dict)
+    """Where the last range of each file came from, if that was not its own address."""
 
 
 class HttpStore(RemoteStore):
     """A user name, password or query in the URL goes with every request, and into no message."""
+
+    _contact: _WebContact
 
     def __init__(self, url: str) -> None:
         try:
@@ -28,6 +36,7 @@ class HttpStore(RemoteStore):
         except ValueError:
             raise UsageError("The URL is malformed. Check its host and port.") from None
         super().__init__(shown(url), self._url.path)
+        self._contact = _WebContact()
 
     def entries(self) -> NoReturn:
         raise DeniedError(
@@ -38,37 +47,65 @@ class HttpStore(RemoteStore):
         return super()._key(quote(name))
 
     def _get(self, name: str, start: int, size: int | None) -> Reply:
-        url, failure = self._url, f"Cannot read {self.locate(name)}"
-        host = url.netloc.rpartition("@")[2]
-        target = url._replace(netloc=host, path=self._key(name), fragment="").geturl()
-        headers = {
-            "Accept-Encoding": "identity",
-            **_login(url.username, url.password, "basic_auth"),
-        }
-        if span := range_header(start, size):
+        url = self._url._replace(
+            netloc=_host(self._url.geturl()), path=self._key(name), fragment=""
+        )
+        address, redirects = url.geturl(), self._contact.redirects
+        # A file that is read whole may be a manifest, which can change, so it is asked for afresh.
+        if size is not None and (known := redirects.get(address)):
+            try:
+                return self._follow(name, known, start, size)[0]
+            except (StorageError, Transient) as error:  # Signed addresses expire.
+                if isinstance(error, Transient) and error.kind is ThrottledError:
+                    raise
+                redirects.pop(address, None)
+        reply, last = self._follow(name, address, start, size)
+        if last != address:
+            if len(redirects) >= _MOST_REMEMBERED:
+                redirects.clear()
+            redirects[address] = last
+        return reply
+
+    def _follow(self, name: str, address: str, start: int, size: int | None) -> tuple[Reply, str]:
+        """The reply at the end of any redirects, and the address that gave it."""
+        failure = f"Cannot read {self.locate(name)}"
+        for _ in range(_MOST_REDIRECTS + 1):
+            try:
+                with self._request(address, range_header(start, size)) as reply:
+                    self._contact.has_answered = True
+                    if reply.status in (200, 206):
+                        return read_reply(reply, reply.headers, start, size), address
+                if location := reply.get_redirect_location():
+                    address = urljoin(address, location)
+                    continue
+            except UsageError:
+                raise
+            except ValueError:
+                raise StorageError(f"{failure}: it redirects to no web address.") from None
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                raise connection_fault(failure, _host(address), error) from None
+            if reply.status == 416:
+                return Reply(b"", start and self._get(name, 0, 1).total), address
+            raise status_fault(failure, reply.status, "", reply.headers.get("retry-after"))
+        raise StorageError(f"{failure}: it redirects more than {_MOST_REDIRECTS} times.")
+
+    def _request(self, address: str, span: str | None) -> urllib3.BaseHTTPResponse:
+        ours, scheme, host = self._url, urlsplit(address).scheme, _host(address)
+        headers = {"Accept-Encoding": "identity"}
+        if span:
             headers["Range"] = span
-        try:
-            with _pool(url.scheme, host).request(
-                "GET",
-                target,
-                headers=headers,
-                preload_content=False,
-                decode_content=False,
-                retries=_ONLY_REDIRECTS,
-                timeout=retry.silence(),
-            ) as reply:
-                self._has_answered, status = True, reply.status
-                if status in (200, 206):
-                    return read_reply(reply, reply.headers, start, size)
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise connection_fault(failure, host, error) from None
-        if status == 416:
-            return Reply(b"", start and self._get(name, 0, 1).total)
-        if status >= 500 or status in (408, 429):
-            raise Transient(f"the server answered {status}")
-        kind = {401: DeniedError, 403: DeniedError, 404: NotFoundError, 410: NotFoundError}
-        raise kind.get(status, StorageError)(
-            f"{failure}: the server answered {status}. Check the URL."
+        # The login is for this server alone, and must not leave TLS.
+        if host == _host(ours.geturl()) and scheme in (ours.scheme, "https"):
+            headers |= _login(ours.username, ours.password, "basic_auth")
+        return _pool(scheme, host).request(
+            "GET",
+            address,
+            headers=headers,
+            preload_content=False,
+            decode_content=False,
+            redirect=False,
+            retries=False,
+            timeout=retry.silence(),
         )
 
     def _put(self, name: str, body: BinaryIO, only_new: bool) -> NoReturn:
@@ -81,27 +118,34 @@ class HttpStore(RemoteStore):
 def shown(url: str) -> str:
     """`url` without the parts that may hold a secret."""
     parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return f"{parts.scheme}://{_host(url)}{parts.path}"
 
 
-def connection_fault(failure: str, server: str, error: Exception) -> Exception:
-    """Names only the kind of `error`, since its text may quote a whole URL."""
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return StorageError(
-            f"{failure}: the certificate of {server} is not trusted.\n"
-            "Name its authority's file in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE."
-        )
-    return Transient(f"the connection to {server} failed ({type(error).__name__})")
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
 
 
 def _pool(scheme: str, host: str) -> urllib3.PoolManager:
-    proxy, pools = None if proxy_bypass(host) else getproxies().get(scheme), _POOLS.get()
-    if proxy not in pools and proxy:
-        login = _login(urlsplit(proxy).username, urlsplit(proxy).password, "proxy_basic_auth")
-        pools[proxy] = urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=64)
-    elif proxy not in pools:
-        pools[proxy] = urllib3.PoolManager(maxsize=64)
+    proxies, pools = {} if proxy_bypass(host) else getproxies(), _POOLS.get()
+    proxy = proxies.get(scheme)
+    # That one often names a SOCKS proxy for other programs, which urllib3 alone cannot use.
+    if not proxy and not proxies.get("all", "socks").startswith("socks"):
+        proxy = proxies["all"]
+    if proxy not in pools:
+        pools[proxy] = _proxy_pool(proxy) if proxy else urllib3.PoolManager(maxsize=64)
     return pools[proxy]
+
+
+def _proxy_pool(proxy: str) -> urllib3.ProxyManager:
+    url = proxy if "://" in proxy else f"http://{proxy}"  # As curl and requests take it.
+    try:
+        login = _login(urlsplit(url).username, urlsplit(url).password, "proxy_basic_auth")
+        return urllib3.ProxyManager(url, proxy_headers=login, maxsize=64)
+    except ValueError:
+        raise UsageError(
+            "The proxy in http_proxy, https_proxy or all_proxy is not an http:// or https:// "
+            "address. Correct it, or name the server in no_proxy."
+        ) from None
 
 
 def _login(user: str | None, password: str | None, kind: str) -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 import os
 import secrets
+import time
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from shardfmt.errors import NotFoundError, StorageError
+from shardfmt.errors import DeniedError, NotFoundError, StorageError
+from shardfmt.storage import retry
 from shardfmt.storage.store import Draft, Entry, Store
 from shardfmt.storage.upload import in_background
 
@@ -17,6 +20,7 @@ _Result = TypeVar("_Result")
 DRAFT_PATTERN = r"\.shardfmt-[0-9a-f]{16}\.tmp"
 
 _SYNC_IN_BACKGROUND = 2**24
+_MOST_ATTEMPTS = 100
 
 
 class LocalStore(Store):
@@ -58,7 +62,7 @@ class LocalStore(Store):
         return max(facts.st_mtime, facts.st_ctime)  # A copy or a move may keep the first.
 
     def entries(self) -> Iterator[Entry]:
-        if self._root.is_file():
+        if os.path.isfile(self._root):
             raise StorageError(
                 f"{self.location} is a file, but a dataset is a folder, such as the one that "
                 "`shardfmt convert FILE --out DIR` makes."
@@ -66,7 +70,7 @@ class LocalStore(Store):
 
         def refuse(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise StorageError(f"Cannot list {error.filename}: {error.strerror}.")
+                raise _fault("list", error.filename, error)
 
         for folder, subfolders, names in os.walk(self._root, onerror=refuse, followlinks=True):
             path = Path(folder)
@@ -74,19 +78,24 @@ class LocalStore(Store):
                 subfolders.clear()  # A link back to a folder above.
                 continue
             for file in map(path.joinpath, names):
-                with suppress(FileNotFoundError):
+                try:
                     facts = file.lstat()
-                    yield Entry(
-                        file.relative_to(self._root).as_posix(), facts.st_size, facts.st_mtime
-                    )
+                except OSError as error:
+                    refuse(error)
+                    continue
+                yield Entry(file.relative_to(self._root).as_posix(), facts.st_size, facts.st_mtime)
 
     def put(self, name: str, data: bytes) -> None:
         with self._drafted(data) as draft:
             draft.replace(name)
 
     def create(self, name: str, data: bytes) -> bool:
-        with self._drafted(data) as draft:
-            return draft.publish_if_new(name)
+        for attempt in range(_MOST_ATTEMPTS):
+            with self._drafted(data) as draft:
+                if (is_new := draft.publish_if_new(name)) is not None:
+                    return is_new
+            time.sleep(retry.jittered(min(1, 0.002 * 2**attempt)))
+        raise StorageError(f"Cannot write {self.locate(name)}: other writers keep trying too.")
 
     def draft(self, folder: str = "") -> "_LocalDraft":
         return _LocalDraft(self._root, self.location, folder)
@@ -134,20 +143,41 @@ class _LocalDraft(Draft):
         with self._publishing(name) as target:
             _in_folder(target, self._path.replace)
 
-    def publish_if_new(self, name: str) -> bool:
+    def publish_if_new(self, name: str) -> bool | None:
+        """Whether the name was free. None if a rival has removed this draft: make another."""
         with self._publishing(name) as target:
-            target.parent.mkdir(exist_ok=True)
             try:
-                try:
-                    os.link(self._path, target)
-                except (FileExistsError, FileNotFoundError):
-                    raise
-                except OSError:
-                    # No hard links here (FAT, some FUSE mounts): claim the name, then fill it.
-                    target.touch(exist_ok=False)
-                    self._path.replace(target)
-            except FileExistsError:
+                return _in_folder(target, self._link)
+            except FileNotFoundError:
+                raise
+            except OSError:  # There are no hard links here, as on FAT, blobfuse and gcsfuse.
+                return self._rename_if_new(name, target)
+
+    def _link(self, target: Path) -> bool:
+        try:
+            os.link(self._path, target)
+        except FileExistsError:
+            return False
+        return True
+
+    def _rename_if_new(self, name: str, target: Path) -> bool | None:
+        """A rename that replaces nothing, made of renames that would.
+
+        Each writer marks its draft as meant for `name`, removes its rivals' marked drafts, and
+        only then looks whether the name is free. So of two writers, the later one either takes
+        away the other's draft or sees its file. There is no lock that a kill could leave behind.
+        """
+        mark = f".shardfmt-{zlib.crc32(os.fsencode(name)):08x}"
+        self._path = self._path.replace(self._root / f"{mark}{secrets.token_hex(4)}.tmp")
+        for rival in os.listdir(self._root):
+            if rival.startswith(mark) and rival != self._path.name:
+                (self._root / rival).unlink(missing_ok=True)
+        try:
+            if target.name in os.listdir(target.parent):  # A mount may cache "no such file".
                 return False
+            self._path.replace(target)
+        except FileNotFoundError:
+            return None
         return True
 
     def discard(self) -> None:
@@ -193,6 +223,11 @@ def _explained(action: str, place: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-        kind = NotFoundError if missing else StorageError
-        raise kind(f"Cannot {action} {place}: {error.strerror or error}.") from error
+        raise _fault(action, place, error) from error
+
+
+def _fault(action: str, place: str, error: OSError) -> StorageError:
+    message = f"Cannot {action} {place}: {error.strerror or error}."
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(message)
+    return DeniedError(message) if isinstance(error, PermissionError) else StorageError(message)

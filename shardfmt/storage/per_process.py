@@ -29,11 +29,13 @@ class PerProcess(Generic[_Value]):
                 self._held = settings, self._make()
             return self._held[1]
 
-    def discard(self, value: _Value) -> None:
-        """Make a new value next time, unless another thread has seen to that already."""
+    def discard(self, value: _Value) -> bool:
+        """Make a new value next time. False if another thread has seen to that already."""
         with self._lock:
-            if self._held is not None and self._held[1] is value:
-                self._held = None
+            if self._held is None or self._held[1] is not value:
+                return False
+            self._held = None
+            return True
 
     def _reset(self) -> None:
         self._lock = threading.Lock()

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from shardfmt.errors import DamageError, StorageError
 from shardfmt.storage import activity, retry
-from shardfmt.storage.retry import Transient
+from shardfmt.storage.faults import Transient
 from shardfmt.storage.store import Draft, Store
 from shardfmt.storage.upload import SpooledDraft
 
@@ -22,7 +22,6 @@ _Result = TypeVar("_Result")
 _Remote = TypeVar("_Remote", bound="RemoteStore")
 
 _FIRST_READ, _LONGEST_READ = 2**18, 2**23
-_SLOWEST_RATE = 50_000  # Bytes a second. Below it, a new connection is the better bet.
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,13 @@ class Reply:
     """As an HTTP date."""
 
 
+@dataclass
+class Contact:
+    """What a store and its subfolders' stores have learnt of their server."""
+
+    has_answered: bool = False
+
+
 class RemoteStore(Store):
     """Subclasses make single attempts, and raise `Transient` for faults that may pass."""
 
@@ -43,7 +49,7 @@ class RemoteStore(Store):
 
     def __init__(self, location: str, path: str) -> None:
         self.location, self._path = location, path.rstrip("/")
-        self._has_answered = False
+        self._contact = Contact()
 
     @abstractmethod
     def _get(self, name: str, start: int, size: int | None) -> Reply: ...
@@ -107,21 +113,20 @@ class RemoteStore(Store):
         def counted() -> _Result:
             activity.current().count(requests=1)
             result = attempt()
-            self._has_answered = True
+            self._contact.has_answered = True
             return result
 
+        return self._patiently(action, name, counted)
+
+    def _patiently(self, action: str, name: str, attempt: Callable[[], _Result]) -> _Result:
         def seconds() -> float:
-            return retry.patience() if self._has_answered else retry.short_patience()
+            return retry.patience() if self._contact.has_answered else retry.short_patience()
 
         place, start = self.locate(name), time.monotonic()
         try:
-            return retry.retry(counted, Transient, seconds, place)
+            return retry.retry(attempt, Transient, seconds, place)
         except Transient as error:
-            spent = time.monotonic() - start
-            raise StorageError(
-                f"Cannot {action} {place}: {error}. Gave up after {spent:.0f} s.\n"
-                "Check the address and the network, or set SHARDFMT_RETRY_SECONDS to wait longer."
-            ) from None
+            raise error.given_up(f"Cannot {action} {place}", time.monotonic() - start) from None
 
 
 def range_header(start: int, size: int | None) -> str | None:
@@ -142,11 +147,9 @@ def read_reply(body: Any, headers: Any, start: int, size: int | None) -> Reply:
     if first > start or (span and stop < (total if size is None else min(total, start + size))):
         raise Transient("the server sent another range than the one asked for")
     # One long read holds the GIL far less than many short ones, but needs a watchdog.
-    allowance = (
-        2 * retry.silence() + (stop - first) / _SLOWEST_RATE if stop >= 0 else retry.patience()
-    )
+    allowance = retry.transfer_seconds(stop - first) if stop >= 0 else retry.patience()
     watchdog = threading.Timer(allowance, _interrupt, [body])
-    watchdog.daemon = True
+    watchdog.name, watchdog.daemon = "shardfmt-watchdog", True
     watchdog.start()
     try:
         position = first

@@ -9,18 +9,16 @@ from typing import TypeVar
 
 from shardfmt.errors import UsageError
 from shardfmt.storage import activity
+from shardfmt.storage.faults import Transient
 
 _Result = TypeVar("_Result")
 
 _SETTING = "SHARDFMT_RETRY_SECONDS"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _QUIET_SECONDS = 5
+_SLOWEST_RATE = 50_000  # Bytes a second. Below it, a new connection is the better bet.
 _JITTER = random.SystemRandom()  # Seeding or forking must not make ranks retry in step.
 _LOG = logging.getLogger("shardfmt")
-
-
-class Transient(Exception):
-    """A fault that may pass. Its text must hold no secret."""
 
 
 def patience() -> float:
@@ -46,6 +44,15 @@ def silence() -> float:
     return min(30.0, max(1.0, patience() / 10))
 
 
+def transfer_seconds(size: int) -> float:
+    """Seconds after which an attempt to move `size` bytes is given up, even if some still come."""
+    return 2 * silence() + size / _SLOWEST_RATE
+
+
+def jittered(longest: float) -> float:
+    return _JITTER.uniform(longest / 4, longest)
+
+
 def retry(
     attempt: Callable[[], _Result],
     fault: type[Exception],
@@ -61,11 +68,12 @@ def retry(
         except fault as error:
             spent = time.monotonic() - start
             least_attempts -= 1
-            if spent >= seconds() and least_attempts <= 0:
+            asked = error.pause if isinstance(error, Transient) else 0
+            if spent + asked >= seconds() and least_attempts <= 0:
                 raise
             if spent > _QUIET_SECONDS and not has_warned:
                 has_warned, cause = True, str(error).splitlines()[0].removeprefix(place).strip(" .")
                 _LOG.warning("%s: %s. Retrying for up to %.0f s.", place, cause, seconds())
         activity.current().count(retries=1)
-        activity.current().pause(min(_JITTER.uniform(longest / 4, longest), seconds() - spent))
+        activity.current().pause(min(asked + jittered(longest), seconds() - spent))
         longest = min(2 * longest, _LONGEST_PAUSE)

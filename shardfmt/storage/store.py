@@ -26,12 +26,16 @@ class Store(ABC):
 
     A store can also be opened at a file, which then has the empty name.
 
-    Methods raise `NotFoundError` for a missing file and `StorageError` for any other fault.
+    Methods raise a `StorageError`: `NotFoundError`, `DeniedError`, `ThrottledError` or
+    `UnreachableError` where one of those is the cause. A listing never leaves out what it could
+    not read.
     """
 
     location: str
     """The folder as messages show it, without secrets."""
     is_remote = False
+    hides_missing_files = False
+    """Whether its rule is to answer "denied" for a missing file to those who may not list it."""
 
     def locate(self, name: str) -> str:
         """A file's full name as messages show it."""
@@ -94,6 +98,10 @@ class Store(ABC):
         except NotFoundError:
             return False
         return True
+
+    def is_public(self, name: str) -> bool:
+        """Whether a file is read without credentials, from a store that takes them."""
+        return False
 
     def rereading(self, name: str, read: Callable[[], _Result]) -> _Result:
         """Call `read`, and again after a `DamageError` if the damage may have come on the way."""

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from shardfmt import options
-from shardfmt.errors import NotFoundError, UsageError
+from shardfmt.errors import DamageError, NotFoundError, UnreachableError, UsageError
 from shardfmt.format import history, pending
 from shardfmt.format import manifest as manifests
 from shardfmt.format.manifest import Manifest, digest_of, encode_manifest, manifest_file
@@ -26,9 +26,11 @@ from shardfmt.format.versions import (
 )
 from shardfmt.read.opening import open_reader
 from shardfmt.storage import Location, open_store
+from shardfmt.storage.deadline import try_briefly, within
+from shardfmt.storage.faults import Transient
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Entry, Store
-from shardfmt.write.target import Sweep
+from shardfmt.write.target import SWEEP_SECONDS, Sweep
 
 GRACE_HOURS = 24
 
@@ -37,8 +39,7 @@ FILE_PATTERN = f"{manifests.FILE_PATTERN}|{history.BAD_ROWS_PATTERN}|{_PLAN_PATT
 """The files that stay for as long as a version needs them."""
 
 _WORK = (pending.CLAIMS, pending.PARTS, pending.CONVERSIONS)
-_SWEEP_SECONDS = 120
-_DELETES_A_ROUND = 256
+_DELETES_A_ROUND = 64
 
 
 def gc(
@@ -63,7 +64,7 @@ def gc(
     """
     if not grace_hours >= 0:
         raise UsageError(f"grace_hours must be 0 or more, not {grace_hours!r}.")
-    store = open_store(path) if split is None else open_store(path).child(split)
+    store = open_store(path, split)
     number, newest = newest_manifest(store)
     if newest is None and not any(any(store.child(folder).files()) for folder in _WORK):
         open_reader(path, split)  # Says why there is nothing here to collect.
@@ -71,7 +72,7 @@ def gc(
     pinned = {open_reader(path, split, version=version).number for version in pins}
     old, versions = {}, _Versions(store, {number: _needs(newest)})
     if keep is not None and newest:
-        present = [n for n in range(1, number + 1) if versions.needs(n)]
+        present = [n for n in range(1, number + 1) if not versions.is_removed(n)]
         older = present[: -options.whole("keep", keep)]
         old = {n: version_label(n, newest) for n in older if n not in pinned}
     files = _collect(versions, set(old), grace_hours, dry_run)
@@ -99,6 +100,12 @@ class _Versions:
             self.known[number] = _needs(read_manifest(self.store, number))
         return self.known[number]
 
+    def is_removed(self, number: int) -> bool:
+        """A lost or damaged version is not. If it is among those to keep, `needs` will raise."""
+        with suppress(DamageError):
+            return not self.needs(number)
+        return False
+
 
 def _needs(manifest: Manifest | None) -> set[str]:
     if manifest is None:
@@ -115,16 +122,15 @@ def _key(file: Entry) -> str:
 def _collect(versions: _Versions, old: set[int], grace_hours: float, dry_run: bool) -> list[Entry]:
     store, deadline = versions.store, time.time() - grace_hours * 3600
     versions.known |= {number: set() for number in old}
-    if not dry_run:
-        for number in old:
-            store.put(manifest_file(number), encode_manifest(None))
     entries = list(store.entries())
-    needed, dead = _survey(versions, deadline)
+    needed, dead = _survey(versions, deadline)  # If a manifest is unreadable, nothing has changed.
     unneeded = [e for e in entries if re.fullmatch(FILE_PATTERN, e.name) and _key(e) not in needed]
     litter = re.compile(rf"{DRAFT_PATTERN}|{pending.SWEEPS}/[0-9a-f]{{16}}\.json")
     stale = [e for e in entries if litter.fullmatch(e.name) and e.modified <= deadline]
     if dry_run:
         return [*dead, *stale, *unneeded]
+    for number in old:
+        store.put(manifest_file(number), encode_manifest(None))
     # Dead parts go first, so that none is committed without its files.
     store.delete_all([entry.name for entry in (*dead, *stale)])
     return [*dead, *stale, *_sweep(versions, unneeded)]
@@ -133,21 +139,27 @@ def _collect(versions: _Versions, old: set[int], grace_hours: float, dry_run: bo
 def _sweep(versions: _Versions, files: list[Entry]) -> list[Entry]:
     """Delete those of `files` that are still not needed once writers can see what is to go."""
     store = versions.store
-    name, swept, renewal = f"{pending.SWEEPS}/{secrets.token_hex(8)}.json", [], 0.0
+    name, swept, until = f"{pending.SWEEPS}/{secrets.token_hex(8)}.json", [], 0.0
     try:
         while files:
-            if time.time() > renewal:
-                renewal = time.time() + _SWEEP_SECONDS / 2
-                sweep = Sweep(time.time() + _SWEEP_SECONDS, set(map(_key, files)))
-                store.put(name, msgspec.json.encode(sweep))
+            if time.time() > until - SWEEP_SECONDS / 2:
+                until = time.time() + SWEEP_SECONDS
+                store.put(name, msgspec.json.encode(Sweep(until, set(map(_key, files)))))
                 needed, _ = _survey(versions, 0)
                 files = [file for file in files if _key(file) not in needed]
             now, files = files[:_DELETES_A_ROUND], files[_DELETES_A_ROUND:]
-            store.delete_all([file.name for file in now])
+            # Once writers stop waiting, a late delete could take a file that they have rewritten.
+            left = until - SWEEP_SECONDS / 4 - time.time()
+            within(left, store.delete_all, [file.name for file in now])
             swept += now
+    except Transient:
+        raise UnreachableError(
+            f"Deleting files from {store.location} took too long to be safe beside writers.\n"
+            "Run gc again to delete the rest."
+        ) from None
     finally:
-        if renewal:
-            store.delete(name)
+        if until:
+            try_briefly(store.delete, name)
     return swept
 
 

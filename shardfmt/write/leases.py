@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from shardfmt.errors import InputError, NotFoundError, StorageError
 from shardfmt.format import pending
+from shardfmt.storage.deadline import try_briefly
 from shardfmt.storage.store import Store
 from shardfmt.write.members import Members
 
@@ -49,12 +50,13 @@ class TaskLeases:
                 self.look()
                 yield
         except InputError as error:
-            with suppress(StorageError):  # The others need not each find it, one after another.
-                self.folder.put(f"{self.members.me}.error", str(error).encode(errors="replace"))
+            # The others need not each find it, one after another.
+            message = str(error).encode(errors="replace")
+            try_briefly(self.folder.put, f"{self.members.me}.error", message)
             raise
         finally:
-            with suppress(StorageError):
-                self._root.delete(f"{pending.CONVERSIONS}/{self.name}/{self.members.me}.member")
+            member = f"{pending.CONVERSIONS}/{self.name}/{self.members.me}.member"
+            try_briefly(self._root.delete, member)
 
     def is_stale(self, is_waiting: bool) -> bool:
         """A member that has work needs news less often. Listing takes 5% of the time at most."""

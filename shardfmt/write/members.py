@@ -7,14 +7,17 @@ import os
 import re
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardfmt.errors import StorageError
 from shardfmt.format.checksums import digest
+from shardfmt.storage.activity import Activity
+from shardfmt.storage.background import Background
+from shardfmt.storage.deadline import BRIEF_SECONDS
 from shardfmt.storage.store import Entry, Store
 
 LEASE_SECONDS = 30.0
@@ -34,23 +37,22 @@ class Members:
 
     @contextmanager
     def present(self) -> Iterator[None]:
-        name, stop = f"{self.me}.member", threading.Event()
+        """Keep this member's file fresh, from a thread, until the block ends."""
+        name, activity = f"{self.me}.member", Activity()
 
         def beat() -> None:
             for count in itertools.count(1):
-                if stop.wait(LEASE_SECONDS / 6):
-                    return
+                activity.pause(LEASE_SECONDS / 6)
                 with suppress(StorageError):  # The size changes too, for stores without times.
                     self._folder.put(name, bytes(count % 64))
 
         self._folder.put(name, b"")
-        heart = threading.Thread(target=beat, name="shardfmt-lease", daemon=True)
-        heart.start()
+        heart = Background("lease", activity).submit(beat)
         try:
             yield
         finally:
-            stop.set()
-            heart.join()
+            activity.cancel()
+            wait([heart], BRIEF_SECONDS)  # A beat that is on its way would bring the file back.
 
     def update(self, entries: Iterable[Entry]) -> None:
         """Take note of a listing of the folder."""

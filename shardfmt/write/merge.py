@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import closing
 
 from shardfmt.errors import UsageError
 from shardfmt.format import history
@@ -13,7 +14,8 @@ from shardfmt.read.opening import open_reader
 from shardfmt.read.reader import Reader
 from shardfmt.storage import Location, open_store
 from shardfmt.storage.upload import Uploads
-from shardfmt.write.output import Intent, Output
+from shardfmt.write.intent import Intent
+from shardfmt.write.output import Output
 from shardfmt.write.target import Target
 
 
@@ -50,15 +52,16 @@ def _copy(reader: Reader, target: Target) -> None:
     for name in reader.manifest.indexes():
         target.put(index_file(name), reader.index_bytes(name))
     uploads = Uploads()
-    fetched = reader.fetch_runs(range(len(reader.runs)))  # They are checked, and cover every byte.
-    for shard in reader.manifest.shards:
-        draft = target.draft()
-        try:
-            for _ in range(shard.runs):
-                draft.write(next(fetched))
-            upload = target.publish(draft, shard.file)
-        except BaseException:
-            draft.discard()
-            raise
-        uploads.add(upload)
+    # Runs are checked, and cover every byte.
+    with closing(reader.fetch_runs(range(len(reader.runs)))) as fetched:
+        for shard in reader.manifest.shards:
+            draft = target.draft()
+            try:
+                for _ in range(shard.runs):
+                    draft.write(next(fetched))
+                upload = target.publish(draft, shard.file)
+            except BaseException:
+                draft.discard()
+                raise
+            uploads.add(upload)
     uploads.wait()

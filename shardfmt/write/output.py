@@ -5,59 +5,32 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
-from shardfmt.errors import DamageError, StorageError, UsageError
+from shardfmt.errors import DamageError, DeniedError, StorageError
 from shardfmt.format import history, pending
 from shardfmt.format import manifest as manifests
-from shardfmt.format.combine import combine, logical_schema
+from shardfmt.format.combine import logical_schema
 from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
 from shardfmt.format.pending import PartGroup
 from shardfmt.format.shard import EncodedShard
-from shardfmt.format.versions import (
-    newest_manifest,
-    newest_number,
-    read_manifest,
-    version_label,
-    version_name,
-)
+from shardfmt.storage.deadline import try_briefly
 from shardfmt.storage.local import DRAFT_PATTERN
 from shardfmt.storage.store import Store
-from shardfmt.write import gc, parts
-from shardfmt.write.index import IndexWriter, with_few_run_files
+from shardfmt.write import gc
+from shardfmt.write.index import IndexWriter
+from shardfmt.write.intent import Intent
 from shardfmt.write.leases import TaskLeases
+from shardfmt.write.parts import Part
+from shardfmt.write.publisher import Publisher
 from shardfmt.write.target import Target
 
 OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
 
 
-@dataclass(frozen=True)
-class Intent:
-    """What the user wants done to the folder."""
-
-    version: str | None
-    append: bool
-    overwrite: bool
-
-    @classmethod
-    def of(cls, version: str | int | None, append: bool, overwrite: bool) -> "Intent":
-        name = None if version is None else version_name(version)
-        if name is not None and name.startswith("@"):
-            raise UsageError(f"A version cannot be named {name!r}: @ marks a version's number.")
-        if append and overwrite and name is None:
-            raise UsageError(
-                "Pass append to add to the dataset or overwrite to replace it, not both."
-            )
-        return cls(name, bool(append), bool(overwrite))
-
-    @property
-    def adds(self) -> bool:
-        """Whether the versions that are there stay."""
-        return self.append or self.version is not None
+__all__ = ["OUR_FILE", "Intent", "Output"]
 
 
 class Output:
@@ -68,27 +41,21 @@ class Output:
         store: Store,
         intent: Intent,
         part: int = 0,
-        job: PartGroup | None = None,
+        group: PartGroup | None = None,
         target: Target | None = None,
     ) -> None:
         """`target` is for a writer that shares its claims with others."""
-        self.store, self._intent, self._part = store, intent, part
-        # A dataset that is to be replaced need not be readable.
-        self._base_number, base = (
-            newest_manifest(store) if intent.adds else (newest_number(store), None)
-        )
-        self._leftovers = [] if base else _check_folder(store, intent, self._base_number)
-        self._check_name(base)
-        named = base.names.get(intent.version or "", 0) if base else 0
-        replaces = named if intent.version else self._base_number
-        self._job = job = job and replace(job, purpose=f" {replaces} {intent.append}")
-        writer = f"{job.folder}/{part}" if job else secrets.token_hex(8)
-        is_alone = not (job or intent.adds or self._base_number)
-        self.target = target or Target(store, None if is_alone else f"{pending.CLAIMS}/{writer}")
-        if job:
-            parts.reopen_part(
-                store, job, part, is_repeatable=bool(intent.version) or not intent.append
-            )
+        self.store, self._intent = store, intent
+        self._publisher = Publisher(store, intent)
+        newest = self._publisher.newest
+        self._leftovers = [] if newest and intent.adds else _check_folder(store, intent, newest)
+        self._part = Part(self._publisher, group, part) if group else None
+        claims_folder = None
+        if self._part:
+            claims_folder = self._part.claims_folder
+        elif intent.adds or newest:
+            claims_folder = f"{pending.CLAIMS}/{secrets.token_hex(8)}"
+        self.target = target or Target(store, claims_folder)
         self._index = IndexWriter(self.target)
         self._shards: list[Shard] = []
 
@@ -129,29 +96,27 @@ class Output:
     def commit(self, manifest: Manifest) -> None:
         """Publish a version, or a part of one; whoever sees all parts closed publishes them."""
         spare = self.target.check_claims(manifest.files()) - history.digests(manifest)
-        whole: Manifest | None = manifest
-        if self._job:
-            parts.record_part(self.store, self._job, self._part, manifest)
-            self.target.release()
-            whole = parts.gather_parts(self.store, self._job)
-        if whole is None:
-            return
-        number = self._publish(whole)
-        if self._job:
-            parts.clear_parts(self.store, self._job)
+        if self._part:
+            number = self._part.close(manifest, self._publish)
+        else:
+            number = self._publish(manifest)
         self.target.release()
+        if number is None:
+            return
         if not self._intent.adds and (number > 1 or self._leftovers):
             self.store.delete_all([n for n in self._leftovers if re.fullmatch(DRAFT_PATTERN, n)])
             TaskLeases(self.store, "", [self.store]).clear_abandoned()
             gc.collect(self.store, set(range(1, number)), gc.GRACE_HOURS)
-        elif spare and not self._job:
-            gc.collect(self.store, set(), gc.GRACE_HOURS)
+        elif spare and not self._part:
+            # With an older manifest lost or refused, nobody can tell what is spare. But the commit
+            # stands, and an error would have the user append the same samples again.
+            with suppress(DamageError, DeniedError):
+                gc.collect(self.store, set(), gc.GRACE_HOURS)
 
     def abort(self) -> None:
         """Let `gc` have what was written. If the store has just failed, that can wait."""
         if not isinstance(sys.exc_info()[1], StorageError):
-            with suppress(StorageError):
-                self.target.release()
+            try_briefly(self.target.release)
 
     @contextmanager
     def aborting_on_error(self) -> Iterator[None]:
@@ -161,62 +126,8 @@ class Output:
             self.abort()
             raise
 
-    def _publish(self, ours: Manifest) -> int:
-        intent, number = self._intent, self._base_number
-        base = read_manifest(self.store, number) if number and intent.adds else None
-        while True:
-            number += 1
-            if self._create(number, base, ours):
-                return number
-            base = read_manifest(self.store, number)
-            # Another part got there first, or the reply to our own attempt was lost.
-            if base and self._is_ours(base, number, ours):
-                return number
-            if not intent.adds:
-                raise StorageError(
-                    f"Another writer published a different dataset in {self.store.location} "
-                    "first, and that one stands.\nGive each writer a folder or version of its own."
-                )
-
-    def _create(self, number: int, base: Manifest | None, ours: Manifest) -> bool:
-        name = manifest_file(number)
-        if self.store.exists(name):
-            return False
-        self._check_name(base)
-        try:
-            return self.store.create(
-                name, manifests.encode_manifest(self._following(base, ours, number))
-            )
-        except DamageError:
-            if self.store.exists(name):  # Its writer has cleared away the parts' own run tables.
-                return False
-            raise
-
-    def _following(self, base: Manifest | None, ours: Manifest, number: int) -> Manifest:
-        names = dict(base.names) if base else {}
-        if self._intent.version is not None:
-            names[self._intent.version] = number
-        if base and self._intent.append:
-            appended = history.appended(base, ours)
-            ours = combine({self.store.location: base, "The data to append": ours})
-            ours.made_with.update(appended)
-        return msgspec.structs.replace(with_few_run_files(ours, self.target), names=names)
-
-    def _is_ours(self, found: Manifest, number: int, ours: Manifest) -> bool:
-        if version_label(number, found) != (self._intent.version or f"@{number}"):
-            return False
-        if self._intent.append:
-            return found.shards[len(found.shards) - len(ours.shards) :] == ours.shards
-        return (found.fingerprint, found.tokenizer) == (ours.fingerprint, ours.tokenizer)
-
-    def _check_name(self, base: Manifest | None) -> None:
-        version = self._intent.version
-        number = base.names.get(version or "") if base else None
-        if number and not self._intent.overwrite and read_manifest(self.store, number):
-            raise StorageError(
-                f"{self.store.location} already has a version {version!r}.\nChoose another "
-                "name, or pass --overwrite (overwrite=True) to give the name to the new one."
-            )
+    def _publish(self, manifest: Manifest) -> int:
+        return self._publisher.publish(manifest, self.target)
 
 
 def _check_folder(store: Store, intent: Intent, newest: int) -> list[str]:

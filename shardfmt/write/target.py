@@ -15,7 +15,11 @@ import msgspec
 from shardfmt.errors import NotFoundError, StorageError
 from shardfmt.format import pending
 from shardfmt.format.manifest import digest_of
+from shardfmt.storage import activity
 from shardfmt.storage.store import Draft, Store
+
+SWEEP_SECONDS = 120
+"""How long the announcement of a sweep holds, unless it is renewed."""
 
 
 class Sweep(msgspec.Struct):
@@ -71,8 +75,11 @@ class Target:
                 self.store.child(self.claims_folder).put(digest_of(name), b"")
             except StorageError as error:
                 raise type(error)(f"Cannot write {self.store.locate(name)}.\n{error}") from None
-            while self._is_being_swept(digest_of(name)):
-                time.sleep(0.1)
+            # Any later announcement spares what is claimed by now. So the wait can end even if
+            # the clock of the machine that runs `gc` is far ahead.
+            deadline = time.monotonic() + SWEEP_SECONDS
+            while self._is_being_swept(digest_of(name)) and time.monotonic() < deadline:
+                activity.current().pause(0.1)
 
     def _is_being_swept(self, digest: str) -> bool:
         sweeps = self.store.child(pending.SWEEPS)

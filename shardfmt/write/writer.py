@@ -12,8 +12,9 @@ from shardfmt.format.from_python import from_records
 from shardfmt.format.shard import MAX_SAMPLE_SIZE, TOO_LARGE
 from shardfmt.storage import Location, open_store
 from shardfmt.write import columns
-from shardfmt.write.output import Intent, Output
-from shardfmt.write.parts import job_of
+from shardfmt.write.intent import Intent
+from shardfmt.write.output import Output
+from shardfmt.write.parts import group_of
 from shardfmt.write.samples import id_field_names, with_ids
 from shardfmt.write.shards import SHARD_SIZE, ShardWriter, shard_size_of
 from shardfmt.write.snapshot import snapshot
@@ -51,8 +52,8 @@ class Writer:
     ) -> None:
         self._id_fields = id_field_names(id_fields)
         size, intent = shard_size_of(shard_size), Intent.of(version, append, overwrite)
-        job = job_of(intent.version, part, parts, attempt)
-        self._output = Output(open_store(out), intent, int(part), job)
+        group = group_of(intent.version, part, parts, attempt)
+        self._output = Output(open_store(out), intent, int(part), group)
         self._shards = ShardWriter(self._output.target, size, self._output.add)
         self._buffer: list[dict[str, Any]] = []
         self._buffer_size = 0

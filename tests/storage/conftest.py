@@ -50,6 +50,12 @@ class Bucket:
         self.client.put_bucket_policy(Bucket=self.name, Policy=policy)
 
 
+@pytest.fixture(autouse=True)
+def own_cache_and_no_proxy(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDFMT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     with server.running(tmp_path_factory.mktemp("s3")) as port:

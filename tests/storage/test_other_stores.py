@@ -1,12 +1,7 @@
 """Web servers and fsspec's stores."""
 
-import functools
-import ssl
 import subprocess
-import threading
 import traceback
-from contextlib import contextmanager
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
@@ -14,39 +9,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 import shardfmt
 from shardfmt import StorageError, UsageError
-from tests.storage.support import epoch
+from tests.storage.support import epoch, serving
 from tests.support import contents, user_columns, write, write_jsonl
-
-
-class Files(SimpleHTTPRequestHandler):
-    """Python's own server, which ignores ranges."""
-
-    def do_GET(self):
-        self.server.seen.append((self.path, self.headers.get("Authorization")))
-        super().do_GET()
-
-    def log_message(self, *arguments):
-        pass
-
-
-@contextmanager
-def serving(folder, certificate=None):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Files, directory=folder))
-    server.seen, server.handle_error = [], lambda *_: None
-    if certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(certificate, certificate.with_name("key.pem"))
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield f"127.0.0.1:{server.server_port}", server.seen
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDFMT_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
