@@ -9,8 +9,7 @@ import pyarrow as pa
 from shardfmt.converters.files.inputs import WHOLE
 from shardfmt.converters.options import Options
 from shardfmt.converters.run.job import Job
-from shardfmt.read.dataset import open as open_dataset
-from shardfmt.storage import Location, open_store
+from shardfmt.storage import Location
 from shardfmt.write.shards import SHARD_SIZE
 
 
@@ -49,12 +48,16 @@ def convert(
     version: str | int | None = None,
     append: bool = False,
     overwrite: bool = False,
+    fingerprint: str | int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Any:
     """Convert data to a dataset, and open it. With splits, give a dict of datasets by name.
 
     Any number of processes may make the same call. They share the work, and all return once it is
     committed. A rerun keeps what an earlier run has finished.
+
+    It ends with an account of what will be trained on. What needs attention comes as a warning,
+    and the whole goes to the logger "shardfmt.convert", at the level INFO.
 
     Args:
         source: A file, folder, glob, URL or Arrow table, or a list of these; a `Builder` or its
@@ -95,11 +98,11 @@ def convert(
         version: Add a version of this name, and keep the others.
         append: Put the newest version's samples before these.
         overwrite: Replace the dataset once the new one is whole; with `version`, only that name.
+        fingerprint: A name for the version of your `filter`, `map` and builder. A rerun then
+            compares it in place of their code and values, so change it whenever they change.
         progress: Called now and then with the bytes of input done and the bytes in all.
     """
     arguments = dict(locals())  # Every other parameter is an option of the same name.
     del arguments["source"], arguments["out"]
-    job = Job(source, open_store(out), Options(**arguments))
-    job.run()
-    opened = {name: open_dataset(out, split=name or None, version=version) for name in job.splits}
+    opened = Job(source, out, Options(**arguments)).run()
     return opened.get(WHOLE, opened)

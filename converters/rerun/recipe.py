@@ -1,150 +1,180 @@
-"""Telling whether a version was made from the same input, with the same options and code.
+"""Telling whether a version was made from the same input, with the same options and code."""
 
-A manifest may hold no time and no path, so it has a digest of the input's bytes, which the units
-take as they go. A rerun hashes the input again, unless that is large and older than the manifest.
-"""
-
-import dataclasses
 import functools
-import inspect
-import math
-import re
-from collections.abc import Iterator, Sequence
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
-import xxhash
 
 from shardfmt.converters.formats.generators import Generated
 from shardfmt.converters.options import Options
-from shardfmt.converters.rerun.code_hash import code_digest
+from shardfmt.converters.rerun.code_hash import Code, code_digest, code_of
+from shardfmt.converters.rerun.input_hash import InputHash
 from shardfmt.converters.rerun.settings import settings_of, tokens_asked
-from shardfmt.converters.source import File, Inputs
-from shardfmt.converters.tokens.tokenize import Tokenizing, TokenOptions
-from shardfmt.errors import StorageError
-from shardfmt.format.checksums import digest
-from shardfmt.format.history import Conversion
-from shardfmt.storage.ahead import map_ahead
-from shardfmt.storage.remote import RemoteStore
+from shardfmt.converters.source import Inputs
+from shardfmt.converters.tokens.tokenize import Tokenizing, load_tokenizing
+from shardfmt.format.history import REVISION, Conversion
+from shardfmt.format.manifest import Manifest
+from shardfmt.options import quoted
 
-_STRETCH_SIZE = 2**23
-_ALWAYS_HASHED = 2**28
-_SAMPLED_FILES, _SAMPLE_SIZE = 4, 2**10
-_ENDING = re.compile(r"\.([A-Za-z]+)(?:\.(?:gz|zst|bz2|xz))?$")
-
-Stretch = tuple[File, int]
-"""A file, and where a stretch of it starts."""
+_CODE = {"filter": "the filter function", "map": "the map function", "builder": "the builder"}
+_NOUNS = _CODE | {
+    "input": "the input",
+    "builder": "the builder's code or units",
+    "tokenizer": "the tokeniser or its options",
+    "fingerprint": "the fingerprint",
+}
+_FINGERPRINT = "name your code's version with --fingerprint (fingerprint=)"
 
 
 class Recipe:
+    """All that decides what a call of `convert` makes, in a form that a manifest can hold.
+
+    Options are compared by value, the input by its bytes, and a user's code by digests of what it
+    does. The last is a guess, which leans towards "changed"; `fingerprint=` takes its place.
+    """
+
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        sources = [source for each in inputs.values() for source in each]
-        self._options = options
-        given = {n: getattr(options, n) for n in inspect.signature(TokenOptions.of).parameters}
-        self._tokens = TokenOptions.of(**given)
-        self._files = [file for source in sources for file in _files_of(source)]
-        named = [getattr(source, "class_labels", {}) for source in sources]
-        self.class_labels = {column: names for each in named for column, names in each.items()}
-        self._is_remote = any(file.store.is_remote for file in self._files)
-        built = [
-            source.identity or code_digest(source.code, source.units)
-            for source in sources
-            if isinstance(source, Generated)
-        ]
-        outline = {split: list(map(_outline, each)) for split, each in inputs.items()}
-        given = settings_of(options) | {
-            "input": code_digest(outline, self._samples()),
-            "builder": code_digest(built) if built else None,
-        }
+        self._inputs, self._options = inputs, options
+        self._sources = [source for each in inputs.values() for source in each]
+        self._generated = [source for source in self._sources if isinstance(source, Generated)]
+        for each in self._generated:
+            vars(each).setdefault("files", getattr(each, "watched", None))
+        self.source_names = [str(getattr(source, "name", "")) for source in self._sources]
+        self.input = InputHash(inputs)
+        self._code = self._users_code()
+        given = settings_of(options, {name: code.digest for name, code in self._code.items()})
+        given["input"] = self.input.outline
         kept = {name: value for name, value in given.items() if value is not None}
-        self.settings: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(kept))
+        self._settings: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(kept))
+        self._further = {name: code.further for name, code in self._code.items()}
+
+    def __repr__(self) -> str:
+        return f"Recipe({self._settings}, {self._further})"
 
     @functools.cached_property
     def tokenizing(self) -> Tokenizing | None:
-        return self._tokens.load()
+        """Loads the tokeniser, which a call that finds its work done is mostly spared."""
+        return load_tokenizing(self._options)
 
     @functools.cached_property
     def tokens(self) -> str | None:
         return self.tokenizing.identity if self.tokenizing else None
 
     @functools.cached_property
-    def tokens_asked(self) -> str | None:
+    def _tokens_asked(self) -> str | None:
         return tokens_asked(self._options)
 
-    @functools.cached_property
-    def stretches(self) -> list[Stretch]:
-        return [(f, start) for f in self._files for start in range(0, f.size, _STRETCH_SIZE)]
-
-    @functools.cached_property
-    def content(self) -> str:
-        hashes = map_ahead(lambda each: hash_stretches([each]), self.stretches, self._is_remote)
-        return digest(b"".join(hashes))
-
-    def job(self, tokens: str | None, *more: Any) -> str:
+    def name(self, *more: Any) -> str:
         """The same for calls that can use each other's units, also those of an earlier run."""
-        stamps = [file.identity or self.content for file in self._files]
-        return code_digest(self.settings, tokens, stamps, more)[:16]
+        stamps = [file.identity or self.input.content for file in self.input.files]
+        return code_digest(REVISION, self._settings, self._further, stamps, more)[:16]
+
+    def conversion(self, content: str, splits: tuple[str, ...]) -> Conversion:
+        """What a manifest notes of this call, once its units have run and hashed the input."""
+        own_paths = {key for source in self._generated for key in source.files.own_paths()}
+        return Conversion(
+            self._settings,
+            content,
+            self.tokens,
+            self._tokens_asked,
+            splits=splits,
+            revision=REVISION,
+            code=self._further,
+            own_paths=tuple(sorted(own_paths)),
+        )
+
+    def made_with(self) -> dict[str, Any]:
+        """What a manifest notes for the dataset's readers."""
+        labels = [getattr(source, "class_labels", {}) for source in self._sources]
+        return (self.tokenizing.made_with if self.tokenizing else {}) | {
+            "id_fields": self._settings.get("id_fields"),
+            "class_labels": {name: each[name] for each in labels for name in each} or None,
+        }
 
     def differences(self, made: Conversion, when: float | None) -> list[str]:
-        """What has changed since a conversion that was committed at the time `when`."""
-        ours, theirs = self.settings, made.settings
-        changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-        is_as_asked = self.tokens_asked is not None and self.tokens_asked == made.tokens_asked
+        """The settings that differ from those of a conversion committed at the time `when`."""
+        input = self.input
+        if self._generated and (made.own_paths or not made.revision):
+            input = InputHash(self._inputs, set(made.own_paths), made.revision)
+        ours, theirs = self._settings | {"input": input.outline}, made.settings
+        changed = [
+            name
+            for name in {**ours, **theirs}
+            if ours.get(name) != theirs.get(name)
+            or (made.revision and self._further.get(name) != made.code.get(name))
+        ]
+        is_as_asked = self._tokens_asked is not None and self._tokens_asked == made.tokens_asked
         if not is_as_asked and self.tokens != made.tokens:
             changed.append("tokenizer")
-        if not changed and not self._is_older_than(when) and self.content != made.content:
+        if not changed and not input.has_content(made.content, when):
             changed.append("input")
         return changed
 
-    def _is_older_than(self, when: float | None) -> bool:
-        if when is None or sum(file.size for file in self._files) <= _ALWAYS_HASHED:
-            return False
-        times = map_ahead(lambda file: file.store.modified(""), self._files, self._is_remote)
-        return all((math.inf if time is None else time) < when for time in times)
+    def explained(self, differences: list[str]) -> str:
+        """Sentences on what has changed, for the error that refuses a folder."""
+        if "fingerprint" in differences:  # It takes the place of the code's digests.
+            differences = [name for name in differences if name not in _CODE]
+        nouns = ", ".join(_NOUNS.get(name, name) for name in differences)
+        text = f"Since it was made, this has changed: {nouns}."
+        if _CODE.keys() & differences and self._options.fingerprint is None:
+            text += f" If only values that do not matter differ, {_FINGERPRINT} from now on."
+        return text
 
-    def _samples(self) -> list[bytes]:
-        """Enough to tell apart large files of one size, without a request for each."""
-        files = self._files[:: len(self._files) // _SAMPLED_FILES + 1]
-        return [
-            file.store.read("", file.size // 2, min(_SAMPLE_SIZE, file.size - file.size // 2))
-            for file in files
-        ]
+    def doubts(self, made: Conversion, manifest: Manifest, location: str) -> Iterator[str]:
+        """The warnings for a call that takes the conversion `made` for its own."""
+        if not made.revision and (corrected := list(self._corrected_since_release(manifest))):
+            yield (
+                f"{location} was made by an earlier release, which {', and '.join(corrected)}. It "
+                "is kept as it is. Pass --overwrite (overwrite=True) to convert it again."
+            )
+        if opaque := sorted({kind for code in self._code.values() for kind in code.opaque}):
+            yield (
+                f"{location} is kept as it is, but your code uses objects whose content cannot be "
+                f"compared, of the type {quoted(opaque)}. If that content has changed, pass "
+                f"--overwrite (overwrite=True). To be sure in future, {_FINGERPRINT}."
+            )
+
+    def _users_code(self) -> dict[str, Code]:
+        options, is_named = self._options, self._options.fingerprint is not None
+        functions = {"filter": options.filter, "map": options.map}
+        found = {
+            name: code_of(name if is_named else function)
+            for name, function in functions.items()
+            if function is not None
+        }
+        if self._generated:
+            found["builder"] = Code.joined(
+                [
+                    Code(each.identity, "0" * 32)
+                    if each.identity
+                    else code_of(None if is_named else each.code, each.units)
+                    for each in self._generated
+                ]
+            )
+        return found
+
+    def _corrected_since_release(self, manifest: Manifest) -> Iterator[str]:
+        """What revision 0 could get wrong in this call."""
+        if self._options.chat_field is not None:
+            yield "could drop or mislabel parts of a chat under its chat template"
+        elif _splits_special_tokens(self._options.tokenizer):
+            yield "ignored the tokeniser's split_special_tokens"
+        if b"arrow.json" in manifest.schema:
+            yield "stored a JSON column as text"
+        for name, code in self._code.items():
+            if code.has_further_values:
+                yield f"would have missed a change in some values that {_CODE[name]} uses"
 
 
-def hash_stretches(stretches: Sequence[Stretch]) -> bytes:
-    hashes = (_hashed(f, start, min(f.size, start + _STRETCH_SIZE)) for f, start in stretches)
-    return b"".join(hashes)
-
-
-def _hashed(file: File, start: int, stop: int) -> bytes:
-    hasher = xxhash.xxh3_128()
-    if isinstance(file.store, RemoteStore):
-        reply = file.store.get("", start, stop - start)
-        if file.identity and reply.version and reply.version not in file.identity:
-            raise StorageError(f"{file.shown} changed while it was being read. Run again.")
-        hasher.update(reply.data)
-    else:
-        for first in range(start, stop, 2**20):
-            hasher.update(file.store.read("", first, min(2**20, stop - first)))
-    return hasher.digest()
-
-
-def _outline(source: Any) -> Any:
-    """A file's ending can decide how it is read. The rest of its name cannot."""
-    files = [(file.size, _ENDING.findall(file.shown)) for file in _files_of(source)]
-    if isinstance(source, Generated):
-        return files + (getattr(source, "files", None) or source.watched).listing
-    return files or source.identity
-
-
-def _files_of(source: Any) -> Iterator[File]:
-    """Each kind of source keeps its file somewhere among its fields."""
-    if isinstance(source, File):
-        yield source
-    elif isinstance(source, Generated):
-        yield from (getattr(source, "files", None) or source.watched).files
-    elif dataclasses.is_dataclass(source):
-        found = (
-            f for each in dataclasses.fields(source) for f in _files_of(getattr(source, each.name))
-        )
-        yield from {file.shown: file for file in found}.values()
+def _splits_special_tokens(tokenizer: Any) -> bool:
+    """Judged without loading the tokeniser. One that is loaded counts as changed anyway."""
+    if isinstance(tokenizer, str | os.PathLike):
+        with suppress(OSError, ValueError, AttributeError):
+            config = Path(tokenizer, "tokenizer_config.json").expanduser().read_bytes()
+            return bool(json.loads(config).get("split_special_tokens"))
+    return False

@@ -5,6 +5,7 @@ option may appear in them only when it is given.
 """
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,11 @@ from shardfmt.format.checksums import digest
 _TOKENIZER_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def settings_of(options: Options) -> dict[str, Any]:
-    """All that decides the output but the input and the tokeniser. None means "not given"."""
+def settings_of(options: Options, code: Mapping[str, str]) -> dict[str, Any]:
+    """All that decides the output but the input and the tokeniser. None means "not given".
+
+    `code` has the digests of the functions and the builder.
+    """
     fields = options.schema or ()
     return {
         "format": options.format,
@@ -27,8 +31,8 @@ def settings_of(options: Options) -> dict[str, Any]:
         "text_unit": options.text_unit,
         "skip_bad_rows": options.skip_bad_rows or None,
         "id_fields": options.id_fields,
-        "filter": options.filter and code_digest(options.filter),
-        "map": options.map and code_digest(options.map),
+        "filter": code.get("filter"),
+        "map": code.get("map"),
         "columns": options.columns,
         "schema": [f"{f.name}: {f.type}{'' if f.nullable else '!'}" for f in fields] or None,
         "validation": options.validation,
@@ -36,6 +40,7 @@ def settings_of(options: Options) -> dict[str, Any]:
         "shard_size": options.shard_size,
         "append": (options.intent.version or True) if options.append else None,
         "fingerprint": options.fingerprint,
+        "builder": code.get("builder"),
     }
 
 

@@ -16,16 +16,16 @@ Module = tuple[str, str | None]
 
 
 def is_users_module(value: Any) -> bool:
-    facts = vars(value) if isinstance(value, ModuleType) else {}
-    place = facts.get("__file__") or next(iter(facts.get("__path__") or ()), None)
+    names = vars(value) if isinstance(value, ModuleType) else {}
+    place = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
     return bool(place and is_users_file(place))
 
 
 def modules_of(module: ModuleType, with_children: bool) -> Iterator[Module]:
-    facts = vars(module)
-    if facts.get("__file__"):
-        yield facts["__file__"], facts.get("__package__")
-    for folder in facts.get("__path__", ()) if with_children else ():
+    names = vars(module)
+    if names.get("__file__"):
+        yield names["__file__"], names.get("__package__")
+    for folder in names.get("__path__", ()) if with_children else ():
         for file in Path(folder).rglob("*.py"):
             yield str(file), ".".join([module.__name__, *file.relative_to(folder).parts[:-1]])
 

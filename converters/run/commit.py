@@ -1,18 +1,20 @@
 """Joining the units' results into a version."""
 
+import functools
 import json
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import msgspec
 import pyarrow as pa
 
 from shardfmt.converters.rerun.recipe import Recipe
-from shardfmt.converters.run.results import Share
+from shardfmt.converters.run.results import Contribution
+from shardfmt.converters.run.tally import DROPS, Count, Example, Tally
+from shardfmt.converters.run.units import Unit
 from shardfmt.errors import InputError
 from shardfmt.format import history
 from shardfmt.format.checksums import digest
-from shardfmt.format.history import Conversion
+from shardfmt.format.history import Conversion, Counted
 from shardfmt.format.manifest import digest_of
 from shardfmt.format.types import unify
 from shardfmt.storage.store import Store
@@ -20,70 +22,74 @@ from shardfmt.write.output import Output
 
 
 class Commit:
-    """Takes the units' shares of one dataset in order."""
+    """Takes the units' contributions to one dataset in order, and publishes its manifest."""
 
     def __init__(self, output: Output, folder: Store) -> None:
+        """`folder` holds the units' results."""
+        self.samples, self.tally = 0, Tally()
         self._output, self._folder = output, folder
-        self._kind, self._guess = pa.struct([]), pa.struct([])
+        self._kind, self._kind_if_empty = pa.struct([]), pa.struct([])
         self._logical = b""
+        self._trained: list[int | None] = []
         self._bad_rows: list[str] = []
         self._shards: set[str] = set()
-        self.dropped, self.samples = Counter[str](), 0
 
-    def add(self, share: Share, source: str) -> None:
+    def add(self, contribution: Contribution, unit: Unit) -> None:
         try:
-            if share.shards:
-                self._kind = unify(self._kind, share.kind, exact=False)
-            else:  # Its types count only if no unit has a sample.
-                self._guess = unify(self._guess, share.kind, exact=False)
+            if contribution.shards:
+                self._kind = unify(self._kind, contribution.kind, exact=False)
+                self._logical = self._logical or contribution.logical
+            else:
+                self._kind_if_empty = unify(self._kind_if_empty, contribution.kind, exact=False)
         except InputError as error:
-            raise InputError(f"{source} or a file after it: {error}") from None
-        if share.shards and not self._logical:
-            self._logical = share.logical
-        for shard in share.shards:
+            raise InputError(f"{unit.name} or a file after it: {error}") from None
+        for shard in contribution.shards:
             self._output.add(shard.decoded())
             self._shards.add(shard.entry.name)
             self.samples += shard.entry.samples
-        self.dropped.update(share.dropped)
-        self._bad_rows += [share.bad_rows] if share.bad_rows else []
+        for count in contribution.counts:
+            self.tally.add(
+                count.finding, count.times, functools.partial(_place, count.example, unit)
+            )
+        self._trained.append(contribution.trained)
+        if contribution.bad_rows:
+            self._bad_rows.append(contribution.bad_rows)
 
     def is_intact(self) -> bool:
-        """Units may have been finished long ago."""
+        """Whether the shards are all still there. Units may have been finished long ago."""
         target = self._output.target
-        claimed = set(target.store.child(target.claims or "").files())
         stored = set(map(digest_of, target.store.child("shards").files()))
-        return self._shards <= claimed & stored
+        return self._shards <= target.claimed_digests() & stored
 
     def first_bad_row(self) -> str:
         with self._folder.open(self._bad_rows[0]) as file:
             return "{place}: {reason}".format_map(json.loads(file.readline()))
 
-    def finish(self, recipe: Recipe, content: str, splits: tuple[str, ...]) -> Conversion:
-        tokenizing, id_fields = recipe.tokenizing, recipe.settings.get("id_fields")
-        dropped = dict(sorted(self.dropped.items()))
-        made = Conversion(
-            recipe.settings, content, recipe.tokens, recipe.tokens_asked, dropped, splits=splits
+    def finish(self, recipe: Recipe, call: Conversion) -> Conversion:
+        """Returns `call` with what is particular to this dataset, as the manifest has it."""
+        dropped = {reason: self.tally.times(DROPS[reason]) for reason in sorted(DROPS)}
+        made = msgspec.structs.replace(
+            call,
+            dropped={reason: count for reason, count in dropped.items() if count},
+            trained=None if None in self._trained else sum(filter(None, self._trained)),
+            findings=tuple(_stored(each, recipe.source_names) for each in self.tally.counts()),
         )
         if self._bad_rows:  # Not named by its content, which has the sources' paths.
             name = history.bad_rows_file(digest(msgspec.json.encode(made)))
             made = msgspec.structs.replace(made, bad_rows=name)
-            self._join(self._bad_rows, name)
-        made_with = (tokenizing.made_with if tokenizing else {}) | {
-            "id_fields": id_fields,
-            "class_labels": recipe.class_labels or None,
-        }
+            self._join_bad_rows(name)
         self._output.finish(
-            self._kind if self.samples else self._guess,
-            made_with | {history.KEY: msgspec.to_builtins([made])},
-            tokenizing.facts if tokenizing else None,
+            self._kind if self.samples else self._kind_if_empty,
+            recipe.made_with() | {history.KEY: msgspec.to_builtins([made])},
+            recipe.tokenizing.facts if recipe.tokenizing else None,
             self._logical,
         )
         return made
 
-    def _join(self, parts: Iterable[str], name: str) -> None:
+    def _join_bad_rows(self, name: str) -> None:
         draft = self._output.target.draft()
         try:
-            for part in parts:
+            for part in self._bad_rows:
                 with self._folder.open(part) as file:
                     while data := file.read(2**20):
                         draft.write(data)
@@ -91,3 +97,18 @@ class Commit:
                 upload.result()
         finally:
             draft.discard()
+
+
+def _place(example: Example, unit: Unit) -> str:
+    return example if isinstance(example, str) else unit.place_of(example)
+
+
+def _stored(count: Count, sources: Sequence[str]) -> Counted:
+    """A source goes by its number, so that the manifest does not depend on where it lay."""
+    finding, place = count.finding, str(count.example)
+    named = [number for number, name in enumerate(sources) if place.startswith(name)]
+    source = max(named, key=lambda number: len(sources[number]), default=None)
+    if source is not None:
+        place = place.removeprefix(sources[source])
+    place = place.encode(errors="backslashreplace").decode()
+    return Counted(finding.noun, count.times, finding.what, finding.advice, source, place)

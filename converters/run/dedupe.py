@@ -2,16 +2,20 @@
 
 Each unit is converted as usual, and leaves its ids sorted into slots. Each task of the second round
 reads some slots of all units, about a million ids, and notes the repeats. In the third, a unit that
-has any writes its shards again without them. No source is read twice, so random records are safe.
+has any writes its shards again without them. No record is made twice, so random ones are safe.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.converters.run.results import Share, Written, read_sections
+from shardfmt.converters.run.results import Contribution, Written, read_result, read_sections
+from shardfmt.converters.run.tally import DROPS, UNLABELLED, Example, Tally, labelled_tokens
+from shardfmt.converters.run.task import Advance, Finish, Setup, Task
+from shardfmt.converters.run.units import Unit
 from shardfmt.format import arrays
 from shardfmt.format.checksums import digest
 from shardfmt.format.manifest import Shard
@@ -23,15 +27,21 @@ from shardfmt.write.target import Target
 
 _SLOTS = 1024
 _SLOT_WIDTH = np.uint64(2**64 // _SLOTS)
-_SAMPLE = np.dtype([("high", "<u8"), ("low", "<u8"), ("split", "<u2"), ("place", "<u4")])
+_SAMPLE = np.dtype(
+    [("high", "<u8"), ("low", "<u8"), ("split", "<u2"), ("sample", "<u4"), ("record", "<u4")]
+)
 _BYTES_A_TASK = 2**20 * _SAMPLE.itemsize
 
 
-def noted(ids: pa.Array, split: int, first: int) -> arrays.Array:
-    """The ids of the samples that a unit adds to a split, from its sample `first` on."""
+def noted(ids: pa.Array, split: int, first: int, records: arrays.Ints) -> arrays.Array:
+    """The ids of the samples that a unit adds to a split, from its sample `first` on.
+
+    `records` are the numbers in the unit of the records that they were made from.
+    """
     notes = np.empty(len(ids), _SAMPLE)
     notes["high"], notes["low"] = id_words(ids)
-    notes["split"], notes["place"] = split, np.arange(first, first + len(ids))
+    notes["split"], notes["record"] = split, records
+    notes["sample"] = np.arange(first, first + len(ids))
     return notes
 
 
@@ -40,14 +50,30 @@ def in_slots(notes: Sequence[arrays.Array]) -> list[bytes]:
     return _grouped(joined, scattered(joined["high"], joined["low"]) // _SLOT_WIDTH, _SLOTS)
 
 
-def slot_ranges(size: int) -> list[tuple[int, int]]:
-    """The slots for each task of the second round, given the bytes that the first one left."""
-    count = min(_SLOTS, size // _BYTES_A_TASK + 1)
-    return list(pairwise(_SLOTS * number // count for number in range(count + 1)))
+def search_tasks(result_sizes: Mapping[str, int]) -> list[Task]:
+    """The second round, given the bytes that each unit's task left."""
+    count = min(_SLOTS, sum(result_sizes.values()) // _BYTES_A_TASK + 1)
+    ranges = pairwise(_SLOTS * number // count for number in range(count + 1))
+    return [
+        Task(f"search-{number}", functools.partial(_search, list(result_sizes), slots))
+        for number, slots in enumerate(ranges)
+    ]
 
 
-def find_repeats(folder: Store, units: Sequence[str], slots: tuple[int, int]) -> list[bytes]:
+def rewrite_tasks(units: Mapping[str, Unit], searches: Sequence[Task]) -> list[Task]:
+    """The third round: a task for each unit, whose result takes the place of the unit's own."""
+    names = [search.name for search in searches]
+    tasks = []
+    for number, (name, unit) in enumerate(units.items()):
+        generator = unit.name if unit.is_generated else None
+        rewrite = functools.partial(_rewrite, name, number, names, generator)
+        tasks.append(Task(f"kept-{number}", rewrite))
+    return tasks
+
+
+def _search(units: Sequence[str], slots: tuple[int, int], setup: Setup, _: Advance) -> Finish:
     """For each unit, the samples in these slots that are not the first with their id."""
+    folder = setup.folder
 
     def read(unit: str) -> arrays.Array:
         return np.frombuffer(read_sections(folder, unit, slots[0] + 1, slots[1] + 1), _SAMPLE)
@@ -59,29 +85,48 @@ def find_repeats(folder: Store, units: Sequence[str], slots: tuple[int, int]) ->
     order = np.lexsort(keys)  # It is stable, so the first of equal ids stays first.
     is_repeat = np.logical_and.reduce([key[order[1:]] == key[order[:-1]] for key in keys])
     repeats = order[1:][is_repeat]
-    return _grouped(samples[repeats], owners[repeats], len(units))
+    return lambda: _grouped(samples[repeats], owners[repeats], len(units))
 
 
-def repeats_in(folder: Store, searches: Sequence[str], unit: int) -> arrays.Array:
+def _rewrite(
+    unit: str, number: int, searches: Sequence[str], generator: str | None, setup: Setup, _: Advance
+) -> Finish:
+    """`generator` names the code that made the unit's records, which cannot be read again."""
+    folder, result = setup.folder, read_result(setup.folder, unit)
     found = map_ahead(
-        lambda task: read_sections(folder, task, unit, unit + 1), searches, folder.is_remote
+        lambda search: read_sections(folder, search, number, number + 1), searches, folder.is_remote
     )
-    return np.frombuffer(b"".join(found), _SAMPLE)
+    repeats = np.frombuffer(b"".join(found), _SAMPLE)
+    for index, (split, target) in enumerate(setup.targets.items()):
+        if len(ours := repeats[repeats["split"] == index]):
+            first = ours[ours["record"].argmin()]
+            example: Example = int(first["record"])
+            if generator:
+                example = f"{generator}, the id {first['high']:016x}{first['low']:016x}"
+            contribution, size = result.contributions[split], setup.options.shard_size
+            _remove(ours["sample"], example, contribution, target, size)
+    return lambda: [result.encode()]
 
 
-def without(share: Share, places: arrays.Array, target: Target, shard_size: int) -> Share:
-    """`share` without the samples at these places."""
-    if not len(places):
-        return share
-    is_kept = np.ones(sum(shard.entry.samples for shard in share.shards), bool)
-    is_kept[places] = False
+def _remove(
+    samples: arrays.Array, example: Example, old: Contribution, target: Target, shard_size: int
+) -> None:
+    """Write a contribution's shards again without these samples, and correct its counts."""
+    is_kept = np.ones(sum(shard.entry.samples for shard in old.shards), bool)
+    is_kept[samples] = False
+    tally = Tally(old.counts)
+    tally.add(DROPS["duplicates"], len(samples), lambda: example)
     shards: list[Written] = []
     with ShardWriter(target, shard_size, lambda each: shards.append(Written.of(each))) as writer:
-        for block in (b for shard in share.shards for b in _blocks(target.store, shard.entry)):
+        for block in (b for shard in old.shards for b in _blocks(target.store, shard.entry)):
             kept, is_kept = is_kept[: len(block)], is_kept[len(block) :]
             writer.add(block.to_struct_array().filter(arrays.from_numpy(kept)))
+            if not kept.all() and (labelled := labelled_tokens(block.to_struct_array())):
+                lost, unlabelled = (int(each[~kept].sum()) for each in labelled)
+                old.trained = None if old.trained is None else old.trained - lost
+                tally.add(UNLABELLED, -unlabelled, lambda: example)
     writer.uploads.wait()
-    return Share(share.schema, shards, share.dropped | {"duplicates": len(places)}, share.bad_rows)
+    old.shards, old.counts = shards, tally.counts()
 
 
 def _blocks(store: Store, shard: Shard) -> Iterator[pa.RecordBatch]:

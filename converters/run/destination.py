@@ -1,26 +1,19 @@
 """The datasets that a call of `convert` makes: finding out whether they are there."""
 
-import os
-import warnings
 from contextlib import suppress
 
+from shardfmt.converters.files.inputs import WHOLE
 from shardfmt.converters.rerun.recipe import Recipe
+from shardfmt.converters.run.launcher import is_one_of_many
 from shardfmt.errors import DamageError, StorageError
 from shardfmt.format import history
 from shardfmt.format.history import Conversion
 from shardfmt.format.manifest import Manifest, manifest_file
 from shardfmt.format.versions import newest_manifest, newest_number, read_manifest
+from shardfmt.options import quoted
 from shardfmt.storage.store import Store
 from shardfmt.write.output import Intent, Output
 from shardfmt.write.target import Target
-
-_NOUNS = {
-    "input": "the input",
-    "builder": "the builder's code or units",
-    "map": "the map function",
-    "filter": "the filter function",
-    "tokenizer": "the tokeniser or its options",
-}
 
 
 class Destination:
@@ -33,8 +26,19 @@ class Destination:
         """What the manifest says of this conversion, once it is committed."""
         self._changes: list[str] = []
         self._newest = -1
+        self._committed_at: float | None = None
         self.passed_over: int | None = None
         """The version that is to be replaced, even if the same call made it."""
+
+    @property
+    def conversion(self) -> Conversion:
+        """`made`, for those who know that it is done."""
+        assert self.made is not None
+        return self.made
+
+    def is_older_than(self, time: float) -> bool:
+        """Whether the conversion that was found here is known to be from before then."""
+        return self._committed_at is not None and self._committed_at < time
 
     def is_done(self) -> bool:
         """Costs one request while nothing has been committed."""
@@ -54,10 +58,7 @@ class Destination:
             if not self._changes:
                 raise
             first, _, rest = str(error).partition("\n")
-            nouns = ", ".join(_NOUNS.get(name, name) for name in self._changes)
-            raise StorageError(
-                f"{first} Since it was made, this has changed: {nouns}.\n{rest}"
-            ) from None
+            raise StorageError(f"{first} {self._recipe.explained(self._changes)}\n{rest}") from None
         # Only now, so that whatever is committed later is something that `output` will look at.
         return None if self.is_done() else output
 
@@ -78,6 +79,7 @@ class Destination:
         # A later append would make an input look older than its own conversion.
         is_plain = len(history.conversions(manifest)) == 1 or intent.version is not None
         when = self.store.modified(manifest_file(number)) if is_plain else None
+        self._committed_at = when
         alike = []
         for made in filter(None, self._candidates(manifest)):
             self._changes = self._recipe.differences(made, when)
@@ -96,16 +98,29 @@ class Destination:
         return made[:1]
 
 
-def warn_of_bad_rows(destination: Destination) -> None:
-    if (made := destination.made) and made.bad_rows:
-        count = made.dropped["bad_rows"]
-        rows = "1 bad row was" if count == 1 else f"{count:,} bad rows were"
-        warnings.warn(
-            f"{rows} set aside in {destination.store.locate(made.bad_rows)}.", stacklevel=4
+def refuse_old_splits(root: Store, splits: list[str]) -> None:
+    """Overwriting must leave no earlier split behind: it may hold samples of the new `train`."""
+    replaced = splits
+    if WHOLE in splits:
+        paths = (name.partition("/") for name in root.files())
+        replaced = [folder for folder, _, rest in paths if rest == manifest_file(1)]
+    old = {
+        name
+        for together in {_made_together(root, split) for split in replaced}
+        for name in together
+        if name not in splits and _made_together(root, name) == together
+    }
+    if old:
+        raise StorageError(
+            f"An earlier conversion to {root.location} made splits that this one would leave "
+            f"behind: {quoted(sorted(old))}.\nDelete them, or choose another folder."
         )
 
 
-def is_one_of_many() -> bool:
-    """Whether a launcher says that this process is one of several ranks."""
-    names = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
-    return any(os.environ.get(name, "1") not in ("", "1") for name in names)
+def _made_together(root: Store, split: str) -> tuple[str, ...]:
+    """The splits of the call that made this one."""
+    with suppress(DamageError):
+        manifest = newest_manifest(root.child(split))[1]
+        if manifest and (made := history.conversions(manifest)[0]) and split in made.splits:
+            return made.splits
+    return ()

@@ -4,31 +4,39 @@ import functools
 import os
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 
 import xxhash
 
-from shardfmt import __version__, options
+from shardfmt import __version__
 from shardfmt.converters.files.inputs import WHOLE, find_inputs
 from shardfmt.converters.options import Options
+from shardfmt.converters.rerun.code_hash import state_of
 from shardfmt.converters.rerun.recipe import Recipe
+from shardfmt.converters.run import dedupe, launcher
+from shardfmt.converters.run.account import LOG, Made, give_account
 from shardfmt.converters.run.commit import Commit
-from shardfmt.converters.run.destination import Destination, is_one_of_many, warn_of_bad_rows
+from shardfmt.converters.run.destination import Destination, refuse_old_splits
 from shardfmt.converters.run.results import read_result
-from shardfmt.converters.run.rounds import run_rounds
 from shardfmt.converters.run.schedule import Committed, Schedule
-from shardfmt.converters.run.splits import refuse_old_splits
-from shardfmt.converters.run.steps import Steps
-from shardfmt.converters.run.units import TRAIN, VALIDATION, Task, cut_units
+from shardfmt.converters.run.steps import token_columns
+from shardfmt.converters.run.tally import DROPS
+from shardfmt.converters.run.task import Setup, Task
+from shardfmt.converters.run.unit_task import TRAIN, VALIDATION, unit_task
+from shardfmt.converters.run.units import Unit, cut_units
 from shardfmt.converters.source import Inputs
+from shardfmt.converters.tokens.tokenize import check_token_options
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
 from shardfmt.format import pending
 from shardfmt.format.manifest import manifest_file
 from shardfmt.format.types import ID
+from shardfmt.options import quoted
+from shardfmt.read.dataset import Dataset
+from shardfmt.read.dataset import open as open_dataset
+from shardfmt.storage import Location, open_store
 from shardfmt.storage.ahead import map_ahead
-from shardfmt.storage.store import Store
-from shardfmt.write.leases import Board
+from shardfmt.write.leases import TaskLeases
 from shardfmt.write.output import Output
 from shardfmt.write.target import Target
 
@@ -37,135 +45,220 @@ _APPENDS = Counter[tuple[int, str, str]]()
 
 
 class Job:
-    def __init__(self, source: object, root: Store, order: Options) -> None:
-        inputs = find_inputs(source, root, order)
-        recipe = Recipe(inputs, order)
-        self._root, self._order, self._recipe = root, order, recipe
-        self._inputs = _with_train(inputs) if order.validation else inputs
-        self.splits = [*self._inputs, *([VALIDATION] if order.validation else [])]
-        if WHOLE not in self.splits and root.exists(manifest_file(1)):
+    """One process's part in one conversion.
+
+    Any number of processes may make the same call. They meet only through files in the output
+    folder, so none has to be first or to stay alive. The price is that a task may run twice.
+
+    1. If each split's manifest shows that the same call made it, there is nothing to do.
+    2. Otherwise cut the input into units, and take tasks until each unit has a result.
+    3. If asked, remove duplicates in two more rounds of tasks.
+    4. Whoever gets the last lease commits the results. The others wait for the manifests.
+    5. Open the datasets, and give the account.
+    """
+
+    def __init__(self, source: object, out: Location, options: Options) -> None:
+        check_token_options(options)
+        self._out, self._root, self._options = out, open_store(out), options
+        inputs = find_inputs(source, self._root, options)
+        self._recipe = Recipe(inputs, options)
+        self._inputs = _with_train(inputs) if options.validation else inputs
+        splits = [*self._inputs, *([VALIDATION] if options.validation else [])]
+        if WHOLE not in splits and self._root.exists(manifest_file(1)):
             raise StorageError(
-                f"{root.location} holds a dataset without splits.\nChoose another folder."
+                f"{self._root.location} holds a dataset without splits.\nChoose another folder."
             )
-        self._key = os.getpid(), root.location, repr(recipe.settings)
-        self._repeat = _APPENDS[self._key]
+        self._call = os.getpid(), self._root.location, repr(self._recipe)
+        self._repeat = _APPENDS[self._call]
         self._destinations = {
             split: Destination(
-                root.child(split) if split else root, order.intent, recipe, self._repeat
+                self._root.child(split) if split else self._root,
+                options.intent,
+                self._recipe,
+                self._repeat,
             )
-            for split in self.splits
+            for split in splits
         }
 
-    def run(self) -> None:
-        intent = self._order.intent
-        is_append = intent.append and intent.version is None
-        if not self._is_committed():
-            self._work()
-        else:
-            made = self._destinations[self.splits[0]].made
-            self._board(made.tokens if made else None).clear_if_deserted()
-            if is_append and not is_one_of_many():
-                warnings.warn(
-                    f"This input has been appended to {self._root.location} already. To append it "
-                    "again, name the new version (--version, version=).",
-                    stacklevel=3,
-                )
-        if is_append:
-            _APPENDS[self._key] = self._repeat + 1
-        for destination in self._destinations.values():
-            warn_of_bad_rows(destination)
+    def run(self) -> dict[str, Dataset]:
+        """The datasets by split."""
+        options = self._options
+        cautions = []
+        if not (was_done := self._is_committed()):
+            for caution in _on_state(options):
+                warnings.warn(caution, stacklevel=3)
+            cautions = self._work()
+        if options.append and options.version is None:
+            _APPENDS[self._call] = self._repeat + 1
+        opened = {
+            split: open_dataset(self._out, split=split or None, version=options.version)
+            for split in self._destinations
+        }
+        made = [
+            Made(each.store, opened[split]._reader.manifest, each.conversion)
+            for split, each in self._destinations.items()
+        ]
+        if was_done:
+            self._leases(made[0].conversion.tokens).clear_if_deserted()
+            cautions = list(self._on_doing_nothing(made))
+        for caution in cautions + give_account(made, self._recipe.source_names):
+            warnings.warn(caution, stacklevel=3)
+        return opened
 
     def _is_committed(self) -> bool:
         done = [each.is_done() for each in self._destinations.values()]  # Each has to look.
         return all(done)
 
-    def _board(self, tokens: str | None) -> Board:
-        intent, old = self._order.intent, [d.passed_over or 0 for d in self._destinations.values()]
-        name = self._recipe.job(tokens, __version__, vars(intent), self._repeat, old)
-        return Board(self._root, name, [each.store for each in self._destinations.values()])
+    def _on_doing_nothing(self, made: Sequence[Made]) -> Iterator[str]:
+        """The warnings for a call that finds its work done."""
+        options, location = self._options, self._root.location
+        if options.append and options.version is None:
+            if not launcher.is_one_of_many():
+                yield (
+                    f"This input has been appended to {location} already. To append it again, "
+                    "name the new version (--version, version=)."
+                )
+        else:
+            advice = "Pass --overwrite to convert again."
+            if options.overwrite:
+                advice = "Under a launcher, --overwrite keeps it too."
+            LOG.info(
+                "Nothing was converted: the same call has made this dataset already. %s", advice
+            )
+        if options.overwrite and all(
+            each.is_older_than(launcher.start_time()) for each in self._destinations.values()
+        ):
+            yield (
+                f"{location} is kept in spite of overwrite: this process is one of several ranks, "
+                "and the others may be reading it. To convert again, delete it first."
+            )
+        yield from self._recipe.doubts(made[0].conversion, made[0].manifest, location)
 
-    def _steps(self) -> Steps:
-        """Loads the tokeniser, which a call that finds its work done is spared."""
-        return replace(Steps.of(self._order), tokenizing=self._recipe.tokenizing)
+    def _leases(self, tokens: str | None) -> TaskLeases:
+        """Those that this call shares with every process, and every earlier run, that made it."""
+        replaced = [each.passed_over or 0 for each in self._destinations.values()]
+        intent = vars(self._options.intent)
+        name = self._recipe.name(tokens, __version__, intent, self._repeat, replaced)
+        return TaskLeases(self._root, name, [each.store for each in self._destinations.values()])
 
-    def _work(self) -> None:
-        order, board = self._order, self._board(self._recipe.tokens)
-        if order.intent.overwrite and not order.intent.adds:
-            refuse_old_splits(self._root, self.splits)
-        Steps.of(order).warn_of_state()
-        claims = f"{pending.CLAIMS}/{board.name}"
+    def _work(self) -> list[str]:
+        """Take part until the conversion is committed. Returns the warnings that the commit had."""
+        options, leases = self._options, self._leases(self._recipe.tokens)
+        if options.overwrite and not options.intent.adds:
+            refuse_old_splits(self._root, list(self._destinations))
+        claims = f"{pending.CLAIMS}/{leases.name}"
         targets = {split: Target(each.store, claims) for split, each in self._destinations.items()}
         outputs = {split: each.open(targets[split]) for split, each in self._destinations.items()}
-        steps = self._steps()
-        task = Task(
-            board.folder, targets, order.shard_size, steps, order.validation, order.deduplicate
-        )
-        units = {
-            f"unit-{n}": u for n, u in enumerate(cut_units(self._inputs, self._recipe.stretches))
-        }
-        sizes = {name: unit.size for name, unit in units.items()}
+        setup = Setup(options, self._recipe.tokenizing, targets, leases.folder)
+        units = cut_units(self._inputs, self._recipe.input.stretches, options.map is not None)
+        size, cautions = sum(unit.size for unit in units), []
         try:
             with (
-                board.joined(),
-                closing(Schedule(task, board, order, sizes, self._is_committed)) as schedule,
+                leases.joined(),
+                closing(Schedule(setup, leases, size, self._is_committed)) as work,
             ):
-                results = run_rounds(schedule, board, units, order.deduplicate)
-                schedule.wait_for_turn("commit")
-                self._commit(board, results, outputs)
+                results = _convert_units(work, leases, units)
+                if options.deduplicate:
+                    results = _deduplicate(work, leases, results)
+                work.wait_for_turn("commit")
+                cautions = self._commit(leases, results, outputs)
         except (Committed, ShardfmtError) as error:
             # The commit clears away what the others are still reading and writing.
             if not self._is_committed():
-                if isinstance(error, InputError) and not board.done:  # Nothing is worth keeping.
-                    board.clear_if_deserted()
+                if isinstance(error, InputError) and not leases.done:  # Nothing is worth keeping.
+                    leases.clear_if_deserted()
                 raise
-        board.clear_if_deserted()
+        leases.clear_if_deserted()
+        return cautions
 
-    def _commit(self, board: Board, tasks: list[str], outputs: dict[str, Output | None]) -> None:
-        commits = {split: Commit(out, board.folder) for split, out in outputs.items() if out}
+    def _commit(
+        self, leases: TaskLeases, units: dict[str, Unit], outputs: dict[str, Output | None]
+    ) -> list[str]:
+        commits = {split: Commit(out, leases.folder) for split, out in outputs.items() if out}
         content, columns = xxhash.xxh3_128(), set[str]()
-        read = functools.partial(read_result, board.folder)
-        for result in map_ahead(read, tasks, board.folder.is_remote):
+        read = functools.partial(read_result, leases.folder)
+        results = map_ahead(read, list(units), leases.folder.is_remote)
+        for result, unit in zip(results, units.values(), strict=True):
             content.update(result.content)
             columns |= result.columns
-            for split in result.shares.keys() & commits.keys():
-                commits[split].add(result.shares[split], result.source)
-        self._check(list(commits.values()), columns)
-        if not self._order.intent.adds:
+            for split in result.contributions.keys() & commits.keys():
+                commits[split].add(result.contributions[split], unit)
+        cautions = self._check(list(commits.values()), columns)
+        if not self._options.intent.adds:
             with suppress(DeniedError):
-                board.clear_abandoned()
-        splits = tuple(split for split in self.splits if split != WHOLE)
+                leases.clear_abandoned()
+        splits = tuple(split for split in self._destinations if split != WHOLE)
+        call = self._recipe.conversion(content.hexdigest(), splits)
         for split, commit in commits.items():
             if not (destination := self._destinations[split]).is_done():
                 if not commit.is_intact():
-                    board.clear()
+                    leases.clear()
                     raise StorageError(
                         f"Shards of finished units have gone from {destination.store.location}, "
                         "perhaps through gc.\nRun the conversion again."
                     )
-                destination.made = commit.finish(self._recipe, content.hexdigest(), splits)
-        board.clear()
+                destination.made = commit.finish(self._recipe, call)
+        leases.clear()
+        return cautions
 
-    def _check(self, commits: list[Commit], columns: set[str]) -> None:
+    def _check(self, commits: Sequence[Commit], columns: set[str]) -> list[str]:
         """Catch the mistakes in options that only the whole input can show."""
-        if not any(commit.samples or commit.dropped["filtered"] for commit in commits):
-            for commit in (commit for commit in commits if commit.dropped["bad_rows"]):
-                raise InputError(f"Every row is bad. The first is {commit.first_bad_row()}")
-        if any(commit.samples for commit in commits):
-            self._check_names(columns)
-
-    def _check_names(self, columns: set[str]) -> None:
-        steps = self._steps()
-        held, known = options.quoted(sorted(columns - {ID})), columns | steps.made
-        added = [field.name for field in steps.schema if field.name not in known]
-        if missing := [name for name in steps.columns or () if name not in {*known, *added}]:
-            raise InputError(
-                f"No record has the column {options.quoted(missing)}. Choose from {held}."
-            )
+        if not any(commit.samples for commit in commits):
+            if not any(commit.tally.times(DROPS["filtered"]) for commit in commits):
+                for commit in (each for each in commits if each.tally.times(DROPS["bad_rows"])):
+                    raise InputError(f"Every row is bad. The first is {commit.first_bad_row()}")
+            return []
+        held, known = (
+            quoted(sorted(columns - {ID})),
+            columns | token_columns(self._recipe.tokenizing),
+        )
+        added = [field.name for field in self._options.schema or () if field.name not in known]
+        if missing := [n for n in self._options.columns or () if n not in {*known, *added}]:
+            raise InputError(f"No record has the column {quoted(missing)}. Choose from {held}.")
         if added:
-            warnings.warn(
-                f"No record has the schema's column {options.quoted(added)}, so it is null "
-                f"throughout. The records have {held}.",
-                stacklevel=6,
+            return [
+                f"No record has the schema's column {quoted(added)}, so it is null throughout. "
+                f"The records have {held}."
+            ]
+        return []
+
+
+def _convert_units(work: Schedule, leases: TaskLeases, units: list[Unit]) -> dict[str, Unit]:
+    """Returns the units and their slices in the order of the input, by the names of their tasks."""
+    whole = {f"unit-{number}": unit for number, unit in enumerate(units)}
+    slices: dict[str, dict[str, Unit]] = {}
+
+    def slice_tasks(name: str) -> list[Task]:
+        if name not in whole or whole[name].most_slices < 2:
+            return []
+        result = read_result(leases.folder, name)
+        found = whole[name].slices(result.cuts, result.piece_lengths)
+        slices[name] = {f"{name}-slice-{number}": each for number, each in enumerate(found)}
+        return [unit_task(*each) for each in slices[name].items()]
+
+    work.run([unit_task(*each) for each in whole.items()], slice_tasks)
+    in_order: dict[str, Unit] = {}
+    for name, unit in whole.items():
+        in_order |= {name: unit, **slices.get(name, {})}
+    return in_order
+
+
+def _deduplicate(work: Schedule, leases: TaskLeases, units: dict[str, Unit]) -> dict[str, Unit]:
+    """Returns the same units, by the names of the tasks that removed their duplicates."""
+    leases.look()
+    work.run(searches := dedupe.search_tasks({name: leases.done[name] for name in units}))
+    work.run(rewrites := dedupe.rewrite_tasks(units, searches))
+    return {task.name: unit for task, unit in zip(rewrites, units.values(), strict=True)}
+
+
+def _on_state(options: Options) -> Iterator[str]:
+    """The warnings for functions that seem to keep something from one record to the next."""
+    for option, function in (("filter", options.filter), ("map", options.map)):
+        if names := state_of(function):
+            yield (
+                f"The {option} function keeps state in {quoted(names)}. Each worker has its own "
+                "copy, so unless that is a cache, the result depends on the workers. To drop "
+                "repeats, pass --deduplicate (deduplicate=True)."
             )
 
 
@@ -175,6 +268,6 @@ def _with_train(inputs: Inputs) -> Inputs:
     if TRAIN not in inputs or VALIDATION in inputs:
         raise UsageError(
             "validation takes its samples from a split 'train' and puts them in a new one, "
-            f"'validation', but the source has the splits {options.quoted(inputs)}."
+            f"'validation', but the source has the splits {quoted(inputs)}."
         )
     return inputs

@@ -4,13 +4,12 @@ import functools
 import os
 import secrets
 import time
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
 from shardfmt.converters.run import worker
-from shardfmt.converters.run.units import Task
-from shardfmt.converters.run.worker import Call, Runner
+from shardfmt.converters.run.task import Setup, Task
+from shardfmt.converters.run.worker import Report, Runner
 from shardfmt.converters.user_code import pickled
 from shardfmt.errors import ShardfmtError
 
@@ -23,33 +22,32 @@ _ONE_THREAD = {
 
 Outcome = futures.Future[list[str]]
 """Gives the names of the tasks that are done."""
-Report = Callable[[str, float], None]
 
 
 class Pool:
     """Runs tasks on a user's executor, or else in as many processes as it is allowed just now."""
 
-    def __init__(self, task: Task, executor: futures.Executor | None, report: Report) -> None:
+    def __init__(self, setup: Setup, report: Report) -> None:
         self.running: dict[Outcome, str | None] = {}
         """Each with its task's name; None where it only waits for uploads."""
-        self._task, self._executor, self._report = task, executor, report
-        self._here = _Here(Runner(task, report))
+        self._setup, self._executor, self._report = setup, setup.options.executor, report
+        self._here = _Here(Runner(setup, report))
         self._workers: list[_Worker] = []
 
-    def submit(self, call: Call, is_alone: bool) -> None:
+    def submit(self, task: Task, is_alone: bool) -> None:
         """No process is worth starting for a task that runs with no other beside it."""
         outcome: Outcome
         if isinstance(self._executor, futures.ThreadPoolExecutor):
-            outcome = self._executor.submit(worker.run_whole, self._task, call, "")
+            outcome = self._executor.submit(worker.run_whole, self._setup, task, "")
         elif self._executor:
             token = secrets.token_hex(8)
-            outcome = self._executor.submit(worker.run_whole, self._shipped, pickled(call), token)
+            outcome = self._executor.submit(worker.run_whole, self._shipped, pickled(task), token)
         else:
             place = next((each for each in self._workers if each.outcome not in self.running), None)
             if place is None and not is_alone:
                 self._workers.append(place := _Worker(self._pickled, self._reports))
-            outcome = (place or self._here).submit(call)
-        self.running[outcome] = call.name
+            outcome = (place or self._here).submit(task)
+        self.running[outcome] = task.name
 
     def wind_down(self, limit: int) -> None:
         """Have idle places finish their uploads, and end the workers that are one too many."""
@@ -81,11 +79,11 @@ class Pool:
 
     @functools.cached_property
     def _pickled(self) -> bytes:
-        return pickled(self._task)
+        return pickled(self._setup)
 
     @functools.cached_property
     def _shipped(self) -> Any:
-        """It may hold a tokeniser of many MB. Dask can take that once, for all calls."""
+        """It may hold a tokeniser of many MB. Dask can take that once, for all tasks."""
         client = getattr(self._executor, "_client", None)
         is_dask = type(client).__module__.startswith("distributed.")
         return client.submit(bytes, self._pickled) if client and is_dask else self._pickled
@@ -110,15 +108,17 @@ def failure_of(outcome: Outcome) -> BaseException | None:
 
 
 class _Here:
+    """Runs tasks in the calling process, in the manner of a `_Worker`."""
+
     def __init__(self, runner: Runner) -> None:
         self.outcome: Outcome | None = None
         self.has_uploads = False
         self._runner = runner
 
-    def submit(self, call: Call | None) -> Outcome:
-        self.outcome, self.has_uploads = futures.Future(), call is not None
+    def submit(self, task: Task | None) -> Outcome:
+        self.outcome, self.has_uploads = futures.Future(), task is not None
         try:
-            self.outcome.set_result(self._runner.run(call))
+            self.outcome.set_result(self._runner.run(task))
         except ShardfmtError as error:
             self.outcome.set_exception(error)
         return self.outcome
@@ -127,25 +127,25 @@ class _Here:
 class _Worker:
     """A pool of one, since a larger one would start all its processes at once."""
 
-    def __init__(self, task: bytes, reports: Any) -> None:
+    def __init__(self, setup: bytes, reports: Any) -> None:
         import loky
 
         self.outcome: Outcome | None = None
         self.has_uploads = False
-        self._task: bytes | None = task
+        self._setup: bytes | None = setup
         # loky starts fresh interpreters, as forking is unsafe beside threads, and unlike
         # `multiprocessing` it does not run the user's script again in each.
         self._executor = loky.ProcessPoolExecutor(
             1, initializer=worker.start, initargs=(reports, os.getpid()), env=_ONE_THREAD
         )
 
-    def submit(self, call: Call | None) -> Outcome:
+    def submit(self, task: Task | None) -> Outcome:
         try:
-            outcome: Outcome = self._executor.submit(worker.run_next, self._task, pickled(call))
+            outcome: Outcome = self._executor.submit(worker.run_next, self._setup, pickled(task))
         except futures.BrokenExecutor as error:  # It died while it was idle.
             outcome = futures.Future()
             outcome.set_exception(error)
-        self.outcome, self.has_uploads, self._task = outcome, call is not None, None
+        self.outcome, self.has_uploads, self._setup = outcome, task is not None, None
         return outcome
 
     def close(self) -> None:

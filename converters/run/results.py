@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardfmt.converters.run.tally import Count
 from shardfmt.format.arrays import offsets_of
 from shardfmt.format.checksums import checksum
 from shardfmt.format.manifest import Shard, decode_schema
@@ -35,16 +36,19 @@ class Written(msgspec.Struct, frozen=True):
         return EncodedShard(self.entry, decode_table(self.runs), lengths, self.null_items)
 
 
-class Share(msgspec.Struct):
+class Contribution(msgspec.Struct):
     """What a unit adds to one dataset."""
 
     schema: bytes
+    """That of the samples as they were given to the writer."""
+    logical: bytes
+    """The schema of a dataset of these shards alone."""
     shards: list[Written]
-    dropped: dict[str, int] = {}
+    counts: list[Count]
+    trained: int | None
+    """How many of its tokens have a label, if that is known."""
     bad_rows: str | None = None
     """A file beside the result."""
-    logical: bytes = b""
-    """The schema of a dataset of this share alone."""
 
     @property
     def kind(self) -> pa.StructType:
@@ -52,14 +56,18 @@ class Share(msgspec.Struct):
 
 
 class Result(msgspec.Struct):
-    source: str
-    """The name of the unit's first source."""
-    shares: dict[str, Share]
+    """What became of one unit."""
+
+    contributions: dict[str, Contribution]
     """By split."""
     content: bytes
     """The digests of the unit's stretches of the input files."""
     columns: set[str]
     """Those that its records had before any were selected."""
+    cuts: list[int] = []
+    """Between each two lie the records that it left to one slice."""
+    piece_lengths: list[int] = []
+    """If there are slices, how many records each of its pieces has."""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -2,15 +2,12 @@
 
 import functools
 import multiprocessing
-import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 
-from shardfmt.converters.options import Options
-from shardfmt.converters.run import pool
-from shardfmt.converters.run.units import Task
-from shardfmt.converters.run.worker import Call
-from shardfmt.write.leases import Board
+from shardfmt.converters.run import launcher, pool
+from shardfmt.converters.run.task import Setup, Task
+from shardfmt.write.leases import TaskLeases
 
 _ARRIVAL_SECONDS = 5
 _MOST_SUBMITTED = 1024
@@ -22,45 +19,55 @@ class Committed(Exception):
 
 
 class Schedule:
+    """Leases tasks while this process has room for them, and waits for those that others hold."""
+
     def __init__(
-        self,
-        task: Task,
-        board: Board,
-        options: Options,
-        sizes: Mapping[str, float],
-        is_committed: Callable[[], bool],
+        self, setup: Setup, leases: TaskLeases, size: float, is_committed: Callable[[], bool]
     ) -> None:
-        """`sizes` are those of the tasks that the progress counts."""
-        self._board, self._options, self._is_committed = board, options, is_committed
-        self._meter = _Meter(sizes, options.progress)
-        self._pool = pool.Pool(task, options.executor, self._meter.advance)
+        """`size` is that of all the tasks that the progress counts."""
+        self._leases, self._options, self._is_committed = leases, setup.options, is_committed
+        self._meter = _Meter(size, setup.options.progress)
+        self._pool = pool.Pool(setup, self._meter.advance)
         self._start = time.monotonic()
 
-    def run(self, calls: list[Call]) -> None:
-        """Return once every task has a result, whoever ran it."""
-        left, failures = {call.name: call for call in calls}, dict[int, BaseException]()
-        order = {name: number for number, name in enumerate(left)}
+    def run(
+        self, tasks: Sequence[Task], sequels: Callable[[str], Sequence[Task]] = lambda _: ()
+    ) -> None:
+        """Return once every task has a result, whoever ran it.
+
+        `sequels` is given the name of each finished task, and returns those that it left work to.
+        """
+        left = {task.name: task for task in tasks}
+        # Where each task lies in the input. None stands for waiting for uploads.
+        order: dict[str | None, tuple[int, ...]] = {name: (n,) for n, name in enumerate(left)}
+        last = (len(left),)
+        failures: dict[tuple[int, ...], BaseException] = {}
+        self._meter.expect(tasks)
         is_waiting = False
         while True:
             self._catch_up(is_waiting)
-            for done in left.keys() & self._board.done.keys():
-                self._meter.finish(done)
-                del left[done]
+            while done := sorted(left.keys() & self._leases.done.keys()):
+                for name in done:
+                    del left[name]
+                    further = {task.name: task for task in sequels(name)}
+                    self._meter.finish(name, list(further))
+                    left |= further
+                    order |= {each: (*order[name], n) for n, each in enumerate(further)}
             if not left:
                 return
             limit = self._limit()
-            while not failures and len(self._pool.running) < limit and (name := self._take(left)):
-                self._pool.submit(left[name], is_alone=min(limit, len(left)) == 1)
+            while not failures and len(self._pool.running) < limit and (free := self._take(left)):
+                self._pool.submit(left[free], is_alone=min(limit, len(left)) == 1)
             self._pool.wind_down(limit)
             is_waiting = not self._pool.running
-            for outcome, name in self._pool.wait(_PAUSE if is_waiting else 4 * _PAUSE):
+            for outcome, task in self._pool.wait(_PAUSE if is_waiting else 4 * _PAUSE):
                 if error := pool.failure_of(outcome):
-                    failures.setdefault(order.get(name or "", len(order)), error)
+                    failures.setdefault(order.get(task, last), error)
                 else:
-                    self._board.done |= {n: self._board.done.get(n, 0) for n in outcome.result()}
-            # The earlier units run on, so that the error is the first one in the input.
-            running = (order.get(name or "", len(order)) for name in self._pool.running.values())
-            if failures and min(failures) <= min(running, default=len(order)):
+                    self._leases.done |= {n: self._leases.done.get(n, 0) for n in outcome.result()}
+            # The earlier tasks run on, so that the error is the first one in the input.
+            running = (order.get(task, last) for task in self._pool.running.values())
+            if failures and min(failures) <= min(running, default=last):
                 raise failures[min(failures)]
 
     def wait_for_turn(self, name: str) -> None:
@@ -75,18 +82,19 @@ class Schedule:
         self._pool.close()
 
     def _catch_up(self, is_waiting: bool) -> None:
-        if self._board.is_stale(is_waiting):
-            self._board.look()
+        if self._leases.is_stale(is_waiting):
+            self._leases.look()
             if self._is_committed():
                 raise Committed
 
     def _take(self, names: Iterable[str]) -> str | None:
-        name = self._board.take(names)
+        name = self._leases.take(names)
         if name and self._is_committed():  # The lease was free because all has been cleared away.
             raise Committed
         return name
 
     def _limit(self) -> int:
+        """How many tasks this process may have under way just now."""
         workers, executor = self._options.workers, self._options.executor
         if executor:
             return workers or 2 * getattr(executor, "_max_workers", _MOST_SUBMITTED // 2)
@@ -96,35 +104,39 @@ class Schedule:
             return workers
         # The processes on this machine share its cores. A launcher tells of those still to come,
         # but they may never make the call.
-        here = self._board.members.neighbours()
+        here = self._leases.members.neighbours()
         is_early = time.monotonic() - self._start < _ARRIVAL_SECONDS
-        count = max(len(here), _local_ranks() if is_early else 1)
-        return max(1, len(range(here.index(self._board.members.me), self._cores, count)))
+        count = max(len(here), launcher.ranks_on_this_machine() if is_early else 1)
+        return max(1, len(range(here.index(self._leases.members.me), self._cores, count)))
 
     @functools.cached_property
     def _cores(self) -> int:
         return pool.cores()
 
 
-def _local_ranks() -> int:
-    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    return next((int(text) for n in names if (text := os.environ.get(n, "")).isdecimal()), 1)
-
-
 class _Meter:
-    def __init__(self, sizes: Mapping[str, float], show: Callable[[int, int], None] | None) -> None:
-        self._left, self._show = dict(sizes), show
-        self._done, self._total = 0.0, round(sum(sizes.values()))
+    """Adds up the progress of the tasks, and shows it."""
+
+    def __init__(self, total: float, show: Callable[[int, int], None] | None) -> None:
+        self._sizes: dict[str, float] = {}
+        self._shares: dict[str, float] = {}
+        self._done, self._total, self._show = 0.0, round(total), show
         self._move(0)
 
-    def advance(self, name: str, size: float) -> None:
-        if name in self._left:
-            size = max(0, min(size, self._left[name]))
-            self._left[name] -= size
-            self._move(size)
+    def expect(self, tasks: Iterable[Task]) -> None:
+        self._sizes |= {task.name: task.size for task in tasks}
 
-    def finish(self, name: str) -> None:
-        self.advance(name, self._left.get(name, 0))
+    def advance(self, name: str, share: float) -> None:
+        if self._sizes.get(name) and (step := min(1, share) - self._shares.get(name, 0)) > 0:
+            self._shares[name] = min(1, share)
+            self._move(step * self._sizes[name])
+
+    def finish(self, name: str, sequels: Sequence[str]) -> None:
+        """What the task has not done passes to its sequels."""
+        if sequels:
+            left = self._sizes.pop(name) * (1 - self._shares.get(name, 0))
+            self._sizes |= dict.fromkeys(sequels, left / len(sequels))
+        self.advance(name, 1)
 
     def finish_all(self) -> None:
         self._move(self._total)

@@ -1,63 +1,33 @@
 """What is done to records between reading and writing, and to those for which it fails."""
 
-import functools
 import json
-import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardfmt import options
-from shardfmt.converters.rerun.code_hash import state_of
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.options import Options, Record
 from shardfmt.converters.run.schema import with_types
+from shardfmt.converters.run.tally import DROPS
 from shardfmt.converters.source import BadRow, Chunk
 from shardfmt.converters.tokens.tokenize import Tokenizing
 from shardfmt.converters.user_code import explained
 from shardfmt.errors import InputError, RecordError
 from shardfmt.format import arrays
 from shardfmt.format.from_python import from_records, from_values
+from shardfmt.format.ids import content_ids
 from shardfmt.format.to_python import to_python
-from shardfmt.format.types import ID, LOSS_MASK
+from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX, LOSS_MASK
 from shardfmt.write.samples import with_ids
 from shardfmt.write.snapshot import snapshot
 
-Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Steps:
-    """A user's options, in the order in which they apply."""
-
-    id_fields: tuple[str, ...] | None
-    filter: Callable[[Record], object] | None
-    map: Callable[[Record], Mapping[str, Any]] | None
-    columns: tuple[str, ...] | None
-    schema: tuple[pa.Field, ...]
-    skip_bad_rows: bool
-    tokenizing: Tokenizing | None = None
-
-    @classmethod
-    def of(cls, o: Any) -> "Steps":
-        return cls(o.id_fields, o.filter, o.map, o.columns, tuple(o.schema or ()), o.skip_bad_rows)
-
-    @property
-    def made(self) -> set[str]:
-        """The columns that tokenising makes."""
-        return {self.tokenizing.facts.column, LOSS_MASK} if self.tokenizing else set()
-
-    def warn_of_state(self) -> None:
-        for option, function in (("filter", self.filter), ("map", self.map)):
-            if names := state_of(function):
-                warnings.warn(
-                    f"The {option} function keeps state in {options.quoted(names)}. Each worker "
-                    "has its own copy, so unless that is a cache, the result depends on the "
-                    "workers. To drop repeats, pass --deduplicate (deduplicate=True).",
-                    stacklevel=5,
-                )
+# Once `map` has returned this many bytes, they are written before it gets the next record.
+_MAPPED_SIZE = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -78,47 +48,78 @@ class _Batch:
 
 
 _Step = Callable[[_Batch], _Batch]
+Write = Callable[[pa.StructArray, arrays.Ints], None]
+"""Takes finished samples and their rows in the chunk. It may raise `RecordError`."""
 
 
-class Passage:
-    """One chunk's way through the steps."""
+class Passed(NamedTuple):
+    """Some adjacent rows that have been written, dropped or set aside."""
 
-    def __init__(self, steps: Steps, chunk: Chunk) -> None:
-        self.bad = list(chunk.bad)
-        self.filtered = 0
+    rows: range
+    mapped_size: int
+    """The bytes that `map` returned for them."""
+
+
+def token_columns(tokenizing: Tokenizing | None) -> set[str]:
+    """The columns that tokenising makes."""
+    return {tokenizing.facts.column, LOSS_MASK} if tokenizing else set()
+
+
+class Steps:
+    """Takes the records of one chunk through ids, filter, map, columns, schema and the tokeniser.
+
+    Each step works on a whole batch, for speed. If one fails and bad rows are skipped, the batch is
+    cut until the bad row is alone, and the others go on in their order.
+    """
+
+    def __init__(self, options: Options, tokenizing: Tokenizing | None, chunk: Chunk) -> None:
+        self.bad: dict[int, BadRow] = {}
+        """The rows that were set aside."""
         self.columns: set[str] = set()
         """Those that there were to select from, or to give a type."""
-        self._steps, self._chunk = steps, chunk
+        self._noted: dict[Finding, set[int]] = defaultdict(set)
+        self._options, self._tokenizing, self._chunk = options, tokenizing, chunk
 
-    def run(self, write: Callable[[pa.StructArray], None]) -> None:
-        records, originals = self._chunk.records, self._chunk.originals
-        batches = [_Batch(records, np.arange(len(records)), originals)]
-        for step in [*self._in_order(), _on_samples(write)]:
-            batches = [done for batch in batches for done in self._guarded(step, batch)]
+    def run(self, start: int, stop: int, write: Write) -> Iterator[Passed]:
+        """Convert these rows, a few MiB at a time. The caller may stop after any that it gets."""
 
-    def _in_order(self) -> Iterator[_Step]:
-        steps, tokenizing = self._steps, self._steps.tokenizing
-        yield _on_samples(with_ids, steps.id_fields)
-        if (steps.filter or steps.map) and len(self._chunk.records):
-            yield self._call_functions
-        if steps.map:
-            yield functools.partial(_rebuilt, steps.id_fields)
-        if steps.columns is not None or steps.schema:
+        def written(batch: _Batch) -> _Batch:
+            write(batch.samples, batch.rows)
+            return batch
+
+        chunk, after_map = self._chunk, [*self._after_map(), written]
+        whole = _Batch(chunk.records, np.arange(len(chunk.records)), chunk.originals)
+        for identified in self._guarded(self._with_ids, whole.cut(start, stop)):
+            for batch, passed in self._filtered_and_mapped(identified):
+                batches = [batch]
+                for step in after_map:
+                    batches = [done for each in batches for done in self._guarded(step, each)]
+                yield passed
+
+    def findings(self) -> dict[Finding, set[int]]:
+        """The rows that each finding is about. Of a row that was set aside, only that is said."""
+        noted = {finding: rows - self.bad.keys() for finding, rows in self._noted.items()}
+        return {key: rows for key, rows in noted.items() if rows}
+
+    def _after_map(self) -> Iterator[_Step]:
+        options, tokenizing = self._options, self._tokenizing
+        fields, made = options.schema or (), token_columns(tokenizing)
+        if options.map:
+            yield self._rebuilt
+        if options.columns is not None or fields:
             yield self._note_columns
-        if steps.columns is not None:
-            read = tokenizing.content.read if tokenizing else []
-            yield _on_samples(_selected, [*steps.columns, *read])
-        if typed := tuple(field for field in steps.schema if field.name not in steps.made):
+        if options.columns is not None:
+            read = tokenizing.read if tokenizing else []
+            yield _on_samples(_selected, [*options.columns, *read])
+        if typed := tuple(field for field in fields if field.name not in made):
             yield _on_samples(with_types, typed)
         if tokenizing:
-            yield from self._token_steps(tokenizing)
-
-    def _token_steps(self, tokenizing: Tokenizing) -> Iterator[_Step]:
-        steps, content = self._steps, tokenizing.content
-        yield lambda b: replace(b, samples=tokenizing.apply(b.samples, b.originals))
-        if steps.columns is not None:
-            yield _on_samples(_without, {*content.read} - {*content.consumed, *steps.columns})
-        if typed := tuple(field for field in steps.schema if field.name in steps.made):
+            yield lambda batch: self._tokenized(tokenizing, batch)
+        if tokenizing and options.columns is not None:
+            yield _on_samples(
+                _without, {*tokenizing.read} - {*tokenizing.consumed, *options.columns}
+            )
+        if typed := tuple(field for field in fields if field.name in made):
             yield _on_samples(with_types, typed)
 
     def _guarded(self, step: _Step, batch: _Batch) -> Iterator[_Batch]:
@@ -128,13 +129,11 @@ class Passage:
             yield step(batch)
             return
         except InputError as error:
-            if step == self._call_functions:  # It deals with each row itself.
-                raise
             row, reason = error.row if isinstance(error, RecordError) else 0, str(error)
             if not (count and isinstance(error, RecordError)):
                 place = self._chunk.place(int(batch.rows[0]) if count else 0)
                 raise InputError(f"{place}: {error}") from None
-        if count == 1 or not self._steps.skip_bad_rows:
+        if count == 1 or not self._options.skip_bad_rows:
             self._reject(int(batch.rows[row]), reason)
             return
         for start, stop in pairwise(sorted({0, row, row + 1, count // 2, count})):
@@ -142,34 +141,93 @@ class Passage:
 
     def _reject(self, row: int, reason: str, cause: Exception | None = None) -> None:
         place = self._chunk.place(row)
-        if not self._steps.skip_bad_rows:
+        if not self._options.skip_bad_rows:
             raise InputError(f"{place}: {reason}") from cause
         (record,) = to_python(self._chunk.records[row : row + 1])
-        self.bad.append(BadRow(place, reason, json.dumps(record, ensure_ascii=False, default=repr)))
+        self.bad[row] = BadRow(place, reason, json.dumps(record, ensure_ascii=False, default=repr))
 
-    def _call_functions(self, batch: _Batch) -> _Batch:
-        keep, change = self._steps.filter, self._steps.map
-        given = batch.originals or to_python(
-            self._chunk.records[batch.rows[0] : batch.rows[-1] + 1]
-        )
-        places, kept = [], []
-        for place, record in enumerate(given):
-            option = "filter"
-            try:
-                if keep and not keep(record):
-                    self.filtered += 1
-                    continue
-                option = "map"
-                kept.append(_checked(change(record)) if change else record)
-                places.append(place)
-            except RecordError as error:
-                self._reject(int(batch.rows[place]), f"after map, {error}")
-            except SystemExit as error:  # It asks to stop, so it is no bad row.
-                where = self._chunk.place(int(batch.rows[place]))
-                raise InputError(f"{where}: {option} raised {explained(error)}") from error
-            except Exception as error:  # The user's own.
-                self._reject(int(batch.rows[place]), f"{option} raised {explained(error)}", error)
-        return batch.chosen(places, kept if change or batch.originals is not None else None)
+    def _with_ids(self, batch: _Batch) -> _Batch:
+        """A source may use our reserved names for data of its own, if a later step removes that."""
+        records, options = batch.samples, self._options
+        try:
+            return replace(batch, samples=with_ids(records, options.id_fields))
+        except RecordError as error:
+            fields = arrays.split_struct(records)
+            if not fields.keys() & {ID, INDEX}:
+                raise
+            fields[ID] = _ids_among(fields.get(ID, pa.nulls(len(records))), content_ids(records))
+            samples = with_ids(arrays.join_struct(fields, len(records)), options.id_fields)
+            if options.map is None and not self._drops_reserved_names:
+                raise RecordError(
+                    f"{error} --map (map=) can do that, and --columns (columns=) can leave it out.",
+                    error.row,
+                ) from None
+            return replace(batch, samples=samples)
+
+    @property
+    def _drops_reserved_names(self) -> bool:
+        return self._options.columns is not None and not {ID, INDEX} & {*self._options.columns}
+
+    def _filtered_and_mapped(self, batch: _Batch) -> Iterator[tuple[_Batch, Passed]]:
+        first = int(batch.rows[0]) if len(batch.rows) else 0
+        rows, has_map = range(first, first + len(batch.rows)), self._options.map is not None
+        if not (rows and (has_map or self._options.filter)):
+            yield batch, Passed(rows, 0)
+            return
+        records = batch.originals or to_python(self._chunk.records[rows.start : rows.stop])
+        keeps_originals = has_map or batch.originals is not None
+        places, kept, filled, start = [], [], 0, first
+        for row, record in zip(rows, records, strict=True):
+            if outcome := self._call_functions(record, row):
+                places.append(row - first)
+                kept.append(outcome[0])
+                filled += outcome[1]
+            if filled >= _MAPPED_SIZE or row + 1 == rows.stop:
+                chosen = batch.chosen(places, kept if keeps_originals else None)
+                yield chosen, Passed(range(start, row + 1), filled)
+                places, kept, filled, start = [], [], 0, row + 1
+
+    def _call_functions(self, record: Record, row: int) -> tuple[Record, int] | None:
+        """The record to go on with and the size of what `map` made; None if it is dropped."""
+        keep, change, option = self._options.filter, self._options.map, "filter"
+        if change:
+            # `map` may put large values into the record, and the chunk must not keep them alive.
+            original, record = record, dict(record)
+            original.clear()
+        try:
+            if keep and not keep(record):
+                self._noted[DROPS["filtered"]].add(row)
+                return None
+            option = "map"
+            return _checked(change(record)) if change else (record, 0)
+        except RecordError as error:
+            self._reject(row, f"after map, {error}")
+        except SystemExit as error:  # It asks to stop, so it is no bad row.
+            place = self._chunk.place(row)
+            raise InputError(f"{place}: {option} raised {explained(error)}") from error
+        except Exception as error:  # The user's own.
+            self._reject(row, f"{option} raised {explained(error)}", error)
+        return None
+
+    def _rebuilt(self, batch: _Batch) -> _Batch:
+        """Mapped records as samples, with their sources' ids unless `map` gave them others."""
+        old = arrays.split_struct(batch.samples)
+        fields = arrays.split_struct(from_records(list(batch.originals or ())))
+        for name in fields.keys() & old.keys() - {ID}:
+            # A column that came through unchanged keeps its type, such as float32.
+            if fields[name].type != old[name].type and _same_values(old[name], fields[name]):
+                fields[name] = old[name]
+        if self._options.id_fields is not None or ID not in fields or fields[ID].null_count:
+            fields[ID] = old[ID]
+        elif self._drops_reserved_names:
+            fields[ID] = _ids_among(fields[ID], old[ID])
+        return replace(batch, samples=with_ids(arrays.join_struct(fields, len(batch.rows)), None))
+
+    def _tokenized(self, tokenizing: Tokenizing, batch: _Batch) -> _Batch:
+        def note(finding: Finding, row: int) -> None:
+            self._noted[finding].add(int(batch.rows[row]))
+
+        return replace(batch, samples=tokenizing.apply(batch.samples, batch.originals, note))
 
     def _note_columns(self, batch: _Batch) -> _Batch:
         self.columns.update(field.name for field in batch.samples.type)
@@ -189,28 +247,24 @@ def _without(samples: pa.StructArray, names: set[str]) -> pa.StructArray:
     return _selected(samples, [field.name for field in samples.type if field.name not in names])
 
 
-def _checked(record: Any) -> Record:
+def _checked(record: Any) -> tuple[Record, int]:
     if not isinstance(record, Mapping):
         raise RecordError(
             f"the record is of type {type(record).__name__}, but must be a dict. "
             "Return the new record, and leave dropping to filter."
         )
-    copy: Record = snapshot(record)[0]
-    return copy
+    return snapshot(record)
 
 
-def _rebuilt(id_fields: tuple[str, ...] | None, batch: _Batch) -> _Batch:
-    """Mapped records as samples with their sources' ids."""
-    old = arrays.split_struct(batch.samples)
-    fields = arrays.split_struct(from_records(list(batch.originals or ())))
-    for name in fields.keys() & old.keys() - {ID}:
-        # A column that came through unchanged keeps its type, such as float32.
-        if fields[name].type != old[name].type and _same_values(old[name], fields[name]):
-            fields[name] = old[name]
-    has_own_ids = id_fields is None and ID in fields and not fields[ID].null_count
-    carried = {} if has_own_ids else {ID: old[ID]}
-    samples = with_ids(arrays.join_struct(fields | carried, len(batch.rows)), None)
-    return replace(batch, samples=samples)
+def _ids_among(values: pa.Array, others: pa.Array) -> pa.Array:
+    """The values that are ids of ours, and the id in `others` for each that is not."""
+
+    def choose(value: Any, other: bytes) -> bytes:
+        if isinstance(value, str) and ID_TEXT.fullmatch(value):
+            return bytes.fromhex(value)
+        return value if isinstance(value, bytes) and len(value) == len(other) else other
+
+    return pa.array(list(map(choose, to_python(values), others.to_pylist())), ID_TYPE)
 
 
 def _same_values(old: pa.Array, new: pa.Array) -> bool:

@@ -5,67 +5,65 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future
 from typing import Any
 
 from shardfmt.converters.run.results import write_sections
-from shardfmt.converters.run.units import Advance, Finish, Task
+from shardfmt.converters.run.task import Finish, Setup, Task
 from shardfmt.converters.user_code import unpickled
 from shardfmt.errors import StorageError
+from shardfmt.storage.activity import Activity
+from shardfmt.storage.background import Background
 from shardfmt.write.leases import lease_file, result_file
 
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    run: Callable[[Task, Advance], Finish]
+Report = Callable[[str, float], None]
+"""Is told a task's name, and what share of it is done."""
 
 
 class Runner:
-    """A task's uploads go on while the next one runs, and its result is written after them."""
+    """Runs tasks in turn. A task's uploads go on beside the next, and its result follows them."""
 
-    def __init__(self, task: Task, report: Callable[[str, float], None]) -> None:
-        self._task, self._report = task, report
+    def __init__(self, setup: Setup, report: Report) -> None:
+        self._setup, self._report = setup, report
         self._finishing: Future[str] | None = None
 
-    def run(self, call: Call | None) -> list[str]:
-        """The name of the task before this one, once that is done. None only waits for it."""
-        finish = call and call.run(self._task, functools.partial(self._report, call.name))
+    def run(self, task: Task | None) -> list[str]:
+        """Returns the names of the tasks that are now done. None only waits for the last one."""
+        finish = task and task.run(self._setup, functools.partial(self._report, task.name))
         earlier, self._finishing = self._finishing, None
         done = [earlier.result()] if earlier else []
-        if call and finish:
-            if not self._task.folder.is_remote:
-                return [self._record(call.name, finish)]
-            thread = ThreadPoolExecutor(1, "shardfmt-result")
-            self._finishing = thread.submit(self._record, call.name, finish)
-            thread.shutdown(wait=False)
+        if task and finish:
+            if not self._setup.folder.is_remote:
+                return [self._record(task.name, finish)]
+            self._finishing = Background("result", Activity()).submit(
+                self._record, task.name, finish
+            )
         return done
 
     def _record(self, name: str, finish: Finish) -> str:
-        write_sections(self._task.folder, name, finish())
+        write_sections(self._setup.folder, name, finish())
         return name
 
 
-def run_whole(task: Task | bytes, call: Call | bytes, _token: str) -> list[str]:
-    """For any executor. The token keeps Dask from taking it for an earlier call's twin."""
-    work: Task = _loaded(task) if isinstance(task, bytes) else task
-    asked: Call = unpickled(call) if isinstance(call, bytes) else call
-    # Dask repeats a finished call when its worker dies, perhaps after the commit has cleared up.
-    if work.folder.exists(result_file(asked.name)):
-        return [asked.name]
-    if not work.folder.exists(lease_file(asked.name, 1)):
+def run_whole(sent_setup: Setup | bytes, sent_task: Task | bytes, _token: str) -> list[str]:
+    """Run a task on any executor. The token keeps Dask from taking it for an earlier one's twin."""
+    setup: Setup = _loaded(sent_setup) if isinstance(sent_setup, bytes) else sent_setup
+    task: Task = unpickled(sent_task) if isinstance(sent_task, bytes) else sent_task
+    # Dask repeats a finished task when its worker dies, perhaps after the commit has cleared up.
+    if setup.folder.exists(result_file(task.name)):
+        return [task.name]
+    if not setup.folder.exists(lease_file(task.name, 1)):
         raise StorageError(
-            f"A worker finds no conversion under way in {work.folder.location}.\nCheck that all "
+            f"A worker finds no conversion under way in {setup.folder.location}.\nCheck that all "
             "workers see the same folder or bucket, and run again."
         )
-    runner = Runner(work, lambda *_: None)
-    return runner.run(asked) + runner.run(None)
+    runner = Runner(setup, lambda *_: None)
+    return runner.run(task) + runner.run(None)
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(task: bytes) -> Any:
-    return unpickled(task)
+def _loaded(setup: bytes) -> Any:
+    return unpickled(setup)
 
 
 _reports: Any
@@ -79,12 +77,12 @@ def start(reports: Any, parent: int) -> None:
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 
-def run_next(task: bytes | None, call: bytes) -> list[str]:
-    """The task comes with the first call: sent at the start, it would hold up the other starts."""
+def run_next(setup: bytes | None, task: bytes) -> list[str]:
+    """The setup comes with the first task: sent at the start, it would hold up other starts."""
     global _runner
-    if task is not None:
-        _runner = Runner(unpickled(task), lambda *report: _reports.put(report))
-    return _runner.run(unpickled(call))
+    if setup is not None:
+        _runner = Runner(unpickled(setup), lambda *report: _reports.put(report))
+    return _runner.run(unpickled(task))
 
 
 def _exit_with(parent: int) -> None:

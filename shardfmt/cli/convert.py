@@ -1,3 +1,6 @@
+"""`shardfmt convert`."""
+
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -5,10 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shardfmt.cli.arguments import Append, NewVersion, Out, Overwrite
-from shardfmt.cli.display import counted, progress_bar, say, size
+from shardfmt.cli.display import progress_bar, say
 from shardfmt.errors import StorageError, UsageError
-
-_AGAIN = "Pass --overwrite to convert again."
 
 
 def convert(
@@ -128,22 +129,24 @@ def convert(
     version: NewVersion = None,
     append: Append = False,
     overwrite: Overwrite = False,
+    fingerprint: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Your code's version, which a rerun compares in its place."),
+    ] = None,
 ) -> None:
     """Convert files to a dataset, tokenising them if asked."""
     from shardfmt.converters.convert import convert as run
+    from shardfmt.converters.run.account import LOG
     from shardfmt.converters.user_code import parse_reference
     from shardfmt.write.shards import SHARD_SIZE
 
     in_bytes = not any(parse_reference(source) for source in sources)
-    with _executor(dask) as executor, progress_bar("Converting", in_bytes) as show:
-        has_worked = False
-
-        def progress(done: int, total: int) -> None:
-            nonlocal has_worked
-            has_worked = True
-            show(done, total)
-
-        data = run(
+    with (
+        _executor(dask) as executor,
+        progress_bar("Converting", in_bytes) as show,
+        _kept_messages(LOG) as account,
+    ):
+        run(
             sources,
             out,
             tokenizer=tokenizer,
@@ -177,28 +180,28 @@ def convert(
             version=version,
             append=append,
             overwrite=overwrite,
-            progress=progress,
+            fingerprint=fingerprint,
+            progress=show,
         )
-    if not has_worked and (version is not None or not append):  # A repeated append has warned.
-        advice = "Under a launcher, --overwrite keeps it too." if overwrite else _AGAIN
-        say(f"Nothing was converted: the same call has made this dataset already. {advice}")
-    for dataset in data.values() if isinstance(data, dict) else [data]:
-        _sum_up(dataset)
+    for line in account:
+        say(line)
 
 
-def _sum_up(data: Any) -> None:
-    from shardfmt.format.history import conversions
+@contextmanager
+def _kept_messages(log: logging.Logger) -> Iterator[list[str]]:
+    """What is logged meanwhile, to be printed once the progress bar has gone."""
+    messages: list[str] = []
 
-    manifest = data._reader.manifest
-    parts = [counted(len(data), "sample")]
-    if manifest.tokenizer and (tokens := manifest.lists.get(manifest.tokenizer.column)):
-        parts.append(counted(tokens.tokens, "token"))
-    stored = size(sum(shard.size for shard in manifest.shards))
-    parts.append(f"{stored} in {counted(len(manifest.shards), 'shard')}")
-    dropped = made.dropped if (made := conversions(manifest)[-1]) else {}
-    nouns = {"filtered": "filtered record", "duplicates": "duplicate", "bad_rows": "bad row"}
-    parts += [f"without {counted(count, nouns.get(why, why))}" for why, count in dropped.items()]
-    say(f"{data._reader.store.location}: {', '.join(parts)}")
+    def keep(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    log.setLevel(logging.INFO)
+    log.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(keep)
 
 
 @contextmanager

@@ -11,9 +11,25 @@ KEY = "conversions"
 
 BAD_ROWS_PATTERN = r"[0-9a-f]{32}\.bad-rows\.jsonl"
 
+REVISION = 1
+"""Goes up when the same call comes to give other samples, or to be compared more closely."""
+
+
+class Counted(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A line of a conversion's account: `count` of `noun` `what`, such as the one at `place`."""
+
+    noun: str
+    count: int
+    what: str = ""
+    """Empty for records that were left out, whose noun says why."""
+    advice: str = ""
+    source: int | None = None
+    """The number of the source whose name `place` follows. The name itself may be a path."""
+    place: str = ""
+
 
 class Conversion(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It holds no time and no place, so that equal input gives equal manifests."""
+    """One call. It holds no time and no path, so that equal input gives equal manifests."""
 
     settings: dict[str, Any]
     """The options that were given, and digests of code and of the input's outline."""
@@ -28,6 +44,15 @@ class Conversion(msgspec.Struct, frozen=True, omit_defaults=True):
     """The file that they are in."""
     splits: tuple[str, ...] = ()
     """All that the call made, if this dataset is one of them."""
+    revision: int = 0
+    """That of the release that made it. Release 0.1.0 wrote none of the fields from here on."""
+    code: dict[str, Digest] = {}
+    """For each digest of code in `settings`, one of all that the first leaves out."""
+    own_paths: tuple[str, ...] = ()
+    """Short digests of the paths that a builder filled while it ran, and which are no input."""
+    trained: int | None = None
+    """How many of the tokens that it added have a label, if that is known."""
+    findings: tuple[Counted, ...] = ()
 
 
 def bad_rows_file(name: str) -> str:

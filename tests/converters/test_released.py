@@ -24,6 +24,13 @@ DEPENDS_ON = {
     "chat-loaded": ["tokenizers"],
     "chat-all": ["tokenizers"],
 }
+WARNINGS = {
+    "append": "has been appended",
+    "bad-rows": "1 bad row was set aside",
+    "chat-": "earlier release, which could drop or mislabel parts of a chat",
+    "code-arguments": "earlier release, which would have missed a change",
+    "code-wrapper": "earlier release, which would have missed a change",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +63,16 @@ def convert(name, out):
 def test_a_rerun_knows_a_released_conversion_and_a_new_one_has_the_same_samples(name, tmp_path):
     skip_unless_comparable(name)
     out = shutil.copytree(GOLDEN / "made" / name, tmp_path / "old")
-    fingerprints, _ = convert(name, out)
+    fingerprints, said = convert(name, out)
     assert contents(out) == contents(GOLDEN / "made" / name)
+    expected = [text for start, text in WARNINGS.items() if name.startswith(start)]
+    assert len(said) == len(expected) and all(map(str.__contains__, said, expected))
     assert convert(name, tmp_path / "new")[0] == fingerprints
+    assert not [text for text in convert(name, tmp_path / "new")[1] if "earlier release" in text]
+
+
+def test_a_change_to_a_released_conversion_is_still_noticed(tmp_path, monkeypatch):
+    skip_unless_comparable("code-argument")
+    monkeypatch.setattr(calls.ARGUMENTS, "length", 4)
+    with pytest.raises(shardfmt.StorageError, match="changed: the map function"):
+        convert("code-argument", shutil.copytree(GOLDEN / "made/code-argument", tmp_path / "old"))

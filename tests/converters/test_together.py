@@ -14,10 +14,9 @@ import pytest
 
 import shardfmt
 from shardfmt import InputError, StorageError
-from shardfmt.converters.rerun import recipe
+from shardfmt.converters.rerun import input_hash, recipe
 from shardfmt.converters.rerun.code_hash import code_digest
 from shardfmt.converters.run import job
-from shardfmt.converters.tokens.tokenize import TokenOptions
 from tests.converters.ranks import Watched, wait_until
 from tests.support import contents, write, write_jsonl
 
@@ -152,7 +151,7 @@ def test_a_rerun_loads_no_tokeniser_and_a_change_is_named(tmp_path, monkeypatch)
     shardfmt.convert(source, out, **call)
     before = contents(out)
     with monkeypatch.context() as patch:
-        patch.delattr(TokenOptions, "load")
+        patch.delattr(recipe, "load_tokenizing")
         moved = source.rename(tmp_path / "b.jsonl")
         shardfmt.convert(moved, out, **call | {"map": lambda record: record, "workers": 3})
     for change, named in [
@@ -169,13 +168,13 @@ def test_a_rerun_loads_no_tokeniser_and_a_change_is_named(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(tmp_path, monkeypatch, is_large):
-    monkeypatch.setattr(recipe, "_ALWAYS_HASHED", 0 if is_large else 2**28)
+    monkeypatch.setattr(input_hash, "_ALWAYS_HASHED", 0 if is_large else 2**28)
     source, out = write_jsonl(tmp_path / "a.jsonl", [{"n": 1}, {"t": "a" * 9000}]), tmp_path / "out"
     time.sleep(0.02)  # File times are coarse.
     shardfmt.convert(source, out)
     with monkeypatch.context() as patch:
         if is_large:
-            patch.delattr(recipe, "hash_stretches")
+            patch.delattr(input_hash, "hash_stretches")
         shardfmt.convert(source, out)
     facts = source.stat()
     source.write_text(source.read_text().replace("1", "2"))
