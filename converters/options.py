@@ -15,7 +15,7 @@ from shardfmt.converters.run.schema import schema_of
 from shardfmt.converters.user_code import function_of
 from shardfmt.errors import UsageError
 from shardfmt.storage import Location
-from shardfmt.write.output import Intent
+from shardfmt.write.intent import Intent
 from shardfmt.write.samples import id_field_names
 from shardfmt.write.shards import SHARD_SIZE, shard_size_of
 

@@ -38,6 +38,7 @@ from shardfmt.converters.user_code import is_users_file
 from shardfmt.write.snapshot import as_numpy, is_array
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_PLAIN_WRAPPERS = (staticmethod, classmethod, type(functools.cache(id)))
 _DEEPEST = 60
 _MOST_ROUNDS = 20  # An object may make up new parts without end.
 
@@ -167,13 +168,14 @@ class _Walk:
             return [getattr(value, "__name__", None)]
         if isinstance(value, _Variables):
             return [
-                (name, _settled(each))
+                (name, each)
                 for name, each in sorted(value.values.items())
                 if name in self._names or not _PROCESS_ARGUMENT.fullmatch(name)
             ]
         with suppress(Exception):  # Any object's own code may run.
             return self._object_parts(value)
-        self._also_unpicklable(value)
+        with suppress(Exception):
+            self._also_unpicklable(value)
         return [type(value)]
 
     def _container_parts(self, value: Any) -> Iterable[Any]:
@@ -183,6 +185,7 @@ class _Walk:
             factory = getattr(type(value), "default_factory", None) and value.default_factory
             self.set_aside.append(type(value))
             self._also(*filter(None, [attributes, factory]))
+            self.has_further_values |= _is_users_class(type(value))
         if isinstance(value, dict):
             return itertools.chain.from_iterable(value.items())
         if isinstance(value, list | tuple):
@@ -200,7 +203,8 @@ class _Walk:
         if isinstance(value, property):
             return [value.fget]
         if hasattr(value, "__wrapped__"):  # As static methods and cached functions have.
-            self._also_wrapper(value)
+            with suppress(Exception):
+                self._also_wrapper(value)
             return [value.__wrapped__]
         if hasattr(value, "_original_module"):  # Hugging Face's stand-in for a builder's `os`.
             return [value._original_module]
@@ -217,7 +221,7 @@ class _Walk:
         """An object that wraps a function may have arguments and code of its own."""
         if isinstance(wrapper, functools.partial):
             self._also(wrapper.func, wrapper.args, wrapper.keywords)
-        elif type(wrapper).__module__ not in ("builtins", "functools") and not _has_name(wrapper):
+        elif not isinstance(wrapper, _PLAIN_WRAPPERS) and not _has_name(wrapper):
             own = {k: _settled(v) for k, v in vars(wrapper).items() if not k.startswith("__")}
             self._also(type(wrapper), own)
 

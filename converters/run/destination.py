@@ -9,10 +9,11 @@ from shardfmt.errors import DamageError, StorageError
 from shardfmt.format import history
 from shardfmt.format.history import Conversion
 from shardfmt.format.manifest import Manifest, manifest_file
-from shardfmt.format.versions import newest_manifest, newest_number, read_manifest
+from shardfmt.format.versions import manifest_number, newest_manifest, newest_number, read_manifest
 from shardfmt.options import quoted
 from shardfmt.storage.store import Store
-from shardfmt.write.output import Intent, Output
+from shardfmt.write.intent import Intent
+from shardfmt.write.output import Output
 from shardfmt.write.target import Target
 
 
@@ -103,10 +104,10 @@ def refuse_old_splits(root: Store, splits: list[str]) -> None:
     replaced = splits
     if WHOLE in splits:
         paths = (name.partition("/") for name in root.files())
-        replaced = [folder for folder, _, rest in paths if rest == manifest_file(1)]
+        replaced = [folder for folder, _, rest in paths if manifest_number(rest)]
     old = {
         name
-        for together in {_made_together(root, split) for split in replaced}
+        for together in {_made_together(root, split) for split in set(replaced)}
         for name in together
         if name not in splits and _made_together(root, name) == together
     }

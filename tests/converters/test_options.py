@@ -264,3 +264,30 @@ def test_a_function_that_keeps_state_gets_a_warning(tmp_path):
     for number, keep in enumerate([lambda r: r["n"] in seen or seen.add(r["n"]), First(), first]):
         with pytest.warns(UserWarning, match="filter function keeps state in .*deduplicate"):
             shardfmt.convert(pa.table({"n": [1]}), tmp_path / str(number), filter=keep)
+
+
+@pytest.mark.parametrize("name", ["__id__", "__index__"])
+def test_a_sources_own_column_of_a_reserved_name_can_be_left_out_or_renamed(tmp_path, name):
+    table = pa.table({"text": ["a", "a", "b"], name: [41, 42, None]})
+    with pytest.raises(InputError, match=r"reserved.*--map.*--columns"):
+        shardfmt.convert(table, tmp_path / "refused")
+    ways = [
+        ({"columns": ["text"]}, {"text": "a"}),
+        ({"columns": ["text"], "map": dict}, {"text": "a"}),
+        ({"map": lambda r: {"text": r["text"], "key": r.get(name)}}, {"text": "a", "key": 41}),
+    ]
+    found = []
+    for number, (options, first) in enumerate(ways):
+        data = shardfmt.convert(table, tmp_path / str(number), **options)
+        assert user_columns(data)[0] == first
+        found.append(ids(data))
+    assert found[0] == found[1] == found[2] and len(set(found[0])) == 3
+    assert found[0][2] == ids(shardfmt.convert(pa.table({"text": ["b"]}), tmp_path / "plain"))[0]
+
+
+@pytest.mark.parametrize("option", ["text_field", "chat_field"])
+def test_a_second_field_to_tokenise_is_refused_and_not_lost(tmp_path, option):
+    with pytest.raises(UsageError, match="takes one field, but got 'a', 'b'"):
+        shardfmt.convert(
+            pa.table({"a": ["x"]}), tmp_path, tokenizer="bytes", **{option: ["a", "b"]}
+        )
