@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import zstandard
 
-from benchmarks.columns import TOKENS
-from benchmarks.task import Task
-from shardfmt.read.opening import open_reader
+from benchmarks.harness import internals
+from benchmarks.harness.task import Task
 
 
 class Block(NamedTuple):
@@ -19,7 +18,7 @@ class Block(NamedTuple):
     tokens: int
 
 
-def batches(task: Task) -> Iterator[tuple[Any, int]]:
+def packed(task: Task) -> Iterator[tuple[Any, int]]:
     """Each block's bytes, and its number of tokens."""
     blocks, decode = _loaded(task.location)
     return ((decode(block), block.tokens) for block in blocks)
@@ -27,12 +26,8 @@ def batches(task: Task) -> Iterator[tuple[Any, int]]:
 
 @functools.cache
 def _loaded(location: str) -> tuple[list[Block], Callable[[Block], Any]]:
-    """Filled by the untimed first epoch."""
-    reader, blocks = open_reader(location), []
-    for spans in map(reader.blocks, range(len(reader.manifest.shards))):
-        for number, size in enumerate(spans.raw_size.tolist()):
-            tokens = len(reader.read(spans, number)[TOKENS].chunk(0).flatten())
-            blocks.append(Block(bytes(reader.fetch(spans, number)), size, tokens))
+    """The blocks and the decoder, which the untimed first epoch finds."""
+    blocks = [Block(*each) for each in internals.blocks(location)]
     ours, arrows = zstandard.ZstdDecompressor(), pa.Codec("zstd")
     decoders: list[Callable[[Block], Any]] = [
         lambda block: ours.decompress(block.frame),

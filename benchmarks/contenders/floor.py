@@ -10,14 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.contenders import decode
-from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
+from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
 
 _SIZE = BATCH_SIZE * SEQ_LEN
 
 
-def batches(task: Task) -> Iterator[None]:
+def packed(task: Task) -> Iterator[None]:
     input_ids, position_ids, labels = np.empty((3, _SIZE), np.int64)
-    for raw, count in decode.batches(task):
+    for raw, count in decode.packed(task):
         tokens = np.frombuffer(raw, task.dtype, count)
         for start in range(0, count, _SIZE):
             size = min(_SIZE, count - start)

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 from datasets import Dataset, load_from_disk
 
-from benchmarks.columns import values
-from benchmarks.jobs import reader_of
-from benchmarks.task import Task
-from benchmarks.verify import number_of
+from benchmarks.contenders.batching import reader_of
+from benchmarks.harness.columns import values
+from benchmarks.harness.task import Task
+from benchmarks.harness.verify import number_of
 
 _BATCH_BYTES = 2**20  # Larger batches of large samples fall out of the CPU's cache.
 

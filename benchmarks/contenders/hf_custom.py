@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from datasets import load_from_disk
 
-from benchmarks.columns import token_arrays
+from benchmarks.contenders.batching import Tokens
 from benchmarks.contenders.hf_arrow import write
-from benchmarks.packer import Tokens
-from benchmarks.task import Task
+from benchmarks.harness.columns import token_arrays
+from benchmarks.harness.task import Task
 
 __all__ = ["samples", "write"]
 

@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 from datasets import IterableDataset
 from pyarrow.dataset import ParquetFragmentScanOptions
 
-from benchmarks.columns import values
-from benchmarks.jobs import reader_of
-from benchmarks.task import Task
-from benchmarks.verify import stretches
+from benchmarks.contenders.batching import reader_of
+from benchmarks.harness.columns import values
+from benchmarks.harness.task import Task
+from benchmarks.harness.verify import stretches
 
 _LARGE_SAMPLE = 50_000
 _REACH = 0.02

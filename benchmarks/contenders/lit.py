@@ -18,8 +18,8 @@ import pyarrow as pa
 from litdata import StreamingDataset
 from litdata.streaming import Cache
 
-from benchmarks.columns import BYTES, TOKENS, storable
-from benchmarks.task import Task
+from benchmarks.harness.columns import BYTES, TOKENS, storable
+from benchmarks.harness.task import Task
 
 
 def write(tables: Iterable[pa.Table], out: str, compress: bool) -> None:

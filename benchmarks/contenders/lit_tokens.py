@@ -11,10 +11,10 @@ import pyarrow as pa
 import torch
 from litdata import StreamingDataset, TokensLoader
 
-from benchmarks.columns import token_arrays
+from benchmarks.contenders.batching import Batch
 from benchmarks.contenders.lit import store
-from benchmarks.packer import Batch
-from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
+from benchmarks.harness.columns import token_arrays
+from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
 
 CHUNK_TOKENS = SEQ_LEN * 8012  # As in its README.
 

@@ -16,10 +16,10 @@ import pyarrow as pa
 from streaming import LocalDataset, MDSWriter, StreamingDataset
 from streaming.base.world import World
 
-from benchmarks.columns import TOKENS, storable
-from benchmarks.jobs import reader_of
-from benchmarks.task import BATCH_SIZE, Task
-from benchmarks.verify import number_of
+from benchmarks.contenders.batching import reader_of
+from benchmarks.harness.columns import TOKENS, storable
+from benchmarks.harness.task import BATCH_SIZE, Task
+from benchmarks.harness.verify import number_of
 
 _ENCODINGS = {
     "binary": "bytes",

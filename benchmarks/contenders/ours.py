@@ -1,7 +1,7 @@
 """shardfmt, with its defaults: compressed, with ids, and with all the columns of the corpus.
 
 Unlike the peers, it decompresses and checks every block in every epoch. On local files it gets no
-cache, so it never reuses a plan.
+cache, so it never reuses a plan. This uses only the public API, so that it runs on a baseline too.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 import shardfmt
-from benchmarks.packer import Batch
-from benchmarks.task import BATCH_SIZE, SEQ_LEN, Task
-from shardfmt import Pack, StreamingDataLoader, StreamingDataset
+from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
+from shardfmt import Pack, Pad, StreamingDataLoader, StreamingDataset
 
 
 def write(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
@@ -22,41 +21,39 @@ def write(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
             writer.write_batch(table)
 
 
-def batches(task: Task) -> Iterable[Batch]:
-    return StreamingDataLoader(dataset(task), num_workers=task.workers)
+def dataset(task: Task, cache_limit: int | None = None) -> StreamingDataset:
+    options: dict[str, Any] = {"batch_size": BATCH_SIZE, "cache": task.cache or False}
+    if task.form == "packed":
+        options["layout"] = Pack(SEQ_LEN, pad_id=task.pad_id)
+    elif task.form == "concat":
+        options["layout"] = Pack(SEQ_LEN, strategy="concat", keys=["input_ids"], pad_id=task.pad_id)
+    elif task.form == "padded":
+        options |= {"layout": Pad(pad_id=task.pad_id), "batch_size": task.group}
+    else:
+        options |= {"layout": None, "batch_size": task.group, "columns": [task.column]}
+    if task.window_size:
+        options["window_size"] = task.window_size
+    if cache_limit:
+        options["cache"] = shardfmt.Cache(task.cache, limit=cache_limit)
+    place = {"rank": task.rank, "world_size": task.ranks}
+    return StreamingDataset(task.location, shuffle=True, seed=task.seed, **place, **options)
 
 
-def concat(task: Task) -> Iterable[Batch]:
-    layout = Pack(SEQ_LEN, strategy="concat", keys=["input_ids"], pad_id=task.pad_id)
-    return StreamingDataLoader(dataset(task, layout=layout))
+def loader(task: Task, cache_limit: int | None = None) -> StreamingDataLoader:
+    return StreamingDataLoader(dataset(task, cache_limit), num_workers=task.workers)
+
+
+packed = concat = padded = loader
 
 
 def samples(task: Task) -> Iterator[Any]:
-    return map(itemgetter(task.column), plain(task))
+    return map(itemgetter(task.column), dataset(task))
 
 
 def groups(task: Task) -> Iterator[list[Any]]:
-    return map(itemgetter(task.column), StreamingDataLoader(plain(task), num_workers=task.workers))
+    return map(itemgetter(task.column), loader(task))
 
 
 def by_index(task: Task) -> Callable[[int], Any]:
     data = shardfmt.open(task.location, cache=task.cache)
     return lambda index: data[index][task.column]
-
-
-def plain(task: Task) -> StreamingDataset:
-    return dataset(task, layout=None, batch_size=task.group, columns=[task.column])
-
-
-def dataset(task: Task, **options: Any) -> StreamingDataset:
-    """Best-fit rows, unless `options` say otherwise."""
-    usual = {
-        "batch_size": BATCH_SIZE,
-        "layout": Pack(SEQ_LEN, pad_id=task.pad_id),
-        "cache": task.cache or False,
-        "rank": task.rank,
-        "world_size": task.ranks,
-    }
-    if task.window_size:
-        usual["window_size"] = task.window_size
-    return StreamingDataset(task.location, shuffle=True, seed=task.seed, **usual | options)

@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 import webdataset
 
-from benchmarks.columns import TEXT, TOKENS, storable
-from benchmarks.task import Task
-from benchmarks.verify import number_of, stretches
+from benchmarks.harness.columns import TEXT, TOKENS, storable
+from benchmarks.harness.task import Task
+from benchmarks.harness.verify import number_of, stretches
 
 _SHARD_SAMPLES = 10_000
 _TAR_STAGES = slice(4, 7)  # Opening, expanding and grouping.

@@ -1,6 +1,12 @@
-"""The suite's sections. Each gives its method, and has `prepare(bench)` and `measure(bench)`."""
+"""What is measured, a module for each section. Its docstring gives the method, for `--help`.
 
-NAMES = (
-    *("packed", "concat", "plain", "binary", "loader"),
+A section has `prepare(bench)`, which makes what later runs can reuse, and `measure(bench)`, which
+returns a `Result`. Its `CONTENDERS` decide which peers are installed, and it may set fewer
+`REPEATS` than the usual five. A function that takes `library` runs in a contender's process.
+"""
+
+USUAL = [
+    *("packed", "concat", "pad", "plain", "binary", "loader"),
     *("access", "resume", "planning", "memory", "shuffle"),
-)
+]
+ALL = [*USUAL, "s3", "vectors", "convert"]

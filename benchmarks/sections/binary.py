@@ -5,14 +5,15 @@ Workers are forked for each epoch, and send their batches through torch's DataLo
 """
 
 from benchmarks.contenders import OURS, PEERS
-from benchmarks.suite.bench import Bench
-from benchmarks.suite.race import Race, run_all
-from benchmarks.suite.results import Result
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.race import Race, prepare_all, run_all
+from benchmarks.harness.report import Result
+
+CONTENDERS = (OURS, *PEERS)
 
 
 def prepare(bench: Bench) -> None:
-    for race in _races(bench):
-        race.prepare(bench)
+    prepare_all(bench, _races(bench))
 
 
 def measure(bench: Bench) -> Result:
@@ -21,14 +22,8 @@ def measure(bench: Bench) -> Result:
 
 
 def _races(bench: Bench) -> list[Race]:
+    entries = dict.fromkeys(CONTENDERS, bench.blobs())
     return [
-        Race(
-            f"100 KB samples, {workers} workers",
-            f"{workers} workers",
-            "groups",
-            dict.fromkeys([OURS, *PEERS], bench.blobs()),
-            target=1 if workers < 8 else None,
-            workers=workers,
-        )
-        for workers in (0, 2, 8)
+        Race(f"100 KB samples, {n} workers", f"{n} workers", "groups", entries, target, workers=n)
+        for n, target in {0: 1, 2: 1, 8: None}.items()
     ]

@@ -6,14 +6,16 @@ leave out the end of each chunk.
 """
 
 from benchmarks.contenders import OURS, TOKENS_LOADER
-from benchmarks.suite.bench import Bench
-from benchmarks.suite.race import Race, run_all
-from benchmarks.suite.results import Result
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.race import Race, prepare_all, run_all
+from benchmarks.harness.report import Result
+
+CONTENDERS = (TOKENS_LOADER,)
+_TARGETS = {"short": 1, "long": 1.5}
 
 
 def prepare(bench: Bench) -> None:
-    for race in _races(bench):
-        race.prepare(bench)
+    prepare_all(bench, _races(bench))
 
 
 def measure(bench: Bench) -> Result:
@@ -23,11 +25,11 @@ def measure(bench: Bench) -> Result:
 def _races(bench: Bench) -> list[Race]:
     return [
         Race(
-            f"Concat, {kind} rows",
-            f"{kind.title()} rows",
+            f"Concat, {corpus} rows",
+            f"{corpus.title()} rows",
             "concat",
-            dict.fromkeys([OURS, TOKENS_LOADER], bench.tokens(kind)),
-            target=1,
+            dict.fromkeys([OURS, *bench.references, *CONTENDERS], bench.tokens(corpus)),
+            target,
         )
-        for kind in ("short", "long")
+        for corpus, target in _TARGETS.items()
     ]

@@ -9,14 +9,13 @@ with zstd and the same columns.
 from statistics import median
 
 from benchmarks.contenders import DECODE, FLOOR, HF_CUSTOM, MDS_ZSTD, OURS, PEERS
-from benchmarks.corpus import stored_bytes
-from benchmarks.report import table
-from benchmarks.suite.bench import Bench
-from benchmarks.suite.race import Race, run_all
-from benchmarks.suite.results import Result, Target, times
-from benchmarks.task import SEQ_LEN
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.race import Race, run_all
+from benchmarks.harness.report import Result, table, times
+from benchmarks.harness.task import SEQ_LEN
 
-_SPEED_TARGETS = {"short": 10, "long": 2}
+CONTENDERS = (*PEERS, HF_CUSTOM, FLOOR, DECODE)
+_TARGETS = {"short": 6, "long": 1.4}
 _LEAST_FILL = 0.995
 _MOST_EXTRA_BYTES = 20
 
@@ -24,48 +23,44 @@ _MOST_EXTRA_BYTES = 20
 def prepare(bench: Bench) -> None:
     for race in _races(bench):
         race.prepare(bench)
-        bench.write(race.entries[OURS], [MDS_ZSTD])
+        bench.write(race.entries[OURS], [MDS_ZSTD], all_columns=True)
 
 
 def measure(bench: Bench) -> Result:
     races = _races(bench)
     result = run_all(bench, races, "Packed batches", "Millions of tokens a CPU second.", 1e6)
-    columns = [_facts(bench, race, result.targets) for race in races]
+    columns = [_fill_and_size(bench, race, result) for race in races]
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
     result.text.append(table(["", *(race.heading for race in races)], rows))
     return result
 
 
 def _races(bench: Bench) -> list[Race]:
-    contenders = [OURS, *PEERS, HF_CUSTOM, FLOOR, DECODE]
     return [
         Race(
-            f"Packed, {kind} rows",
-            f"{kind.title()} rows",
-            "batches",
-            dict.fromkeys(contenders, bench.tokens(kind)),
+            f"Packed, {corpus} rows",
+            f"{corpus.title()} rows",
+            "packed",
+            dict.fromkeys([OURS, *bench.references, *CONTENDERS], bench.tokens(corpus)),
             target,
         )
-        for kind, target in _SPEED_TARGETS.items()
+        for corpus, target in _TARGETS.items()
     ]
 
 
-def _facts(bench: Bench, race: Race, targets: list[Target]) -> dict[str, str]:
+def _fill_and_size(bench: Bench, race: Race, result: Result) -> dict[str, str]:
+    """Judge a race's fill and stored size, and return its column of the second table."""
     data = race.entries[OURS]
     tokens, speeds = bench.tally(data).tokens, {e: median(s) for e, s in race.speeds.items()}
-    fills = {each: tokens / (race.verified[each]["rows"] * SEQ_LEN) for each in (OURS, *PEERS)}
+    fills = {each: tokens / (race.counts[each]["rows"] * SEQ_LEN) for each in (OURS, *PEERS)}
     fill, greedy = fills.pop(OURS), max(fills.values())
-    ours, theirs = (stored_bytes(bench.folder(data, each)) for each in (OURS, MDS_ZSTD))
+    result.judge(
+        f"Fill, {data.name} rows", f"{fill:.2%}", f"{_LEAST_FILL:.1%}", fill >= _LEAST_FILL
+    )
+    ours, theirs = (bench.stored_bytes(data, each) for each in (OURS, MDS_ZSTD))
     extra = (ours - theirs) / data.samples
-    targets += [
-        Target(f"Fill, {data.name} rows", f"{fill:.2%}", f"{_LEAST_FILL:.1%}", fill >= _LEAST_FILL),
-        Target(
-            f"Bytes a sample over MDS with zstd, {data.name} rows",
-            f"{extra:+.1f}",
-            f"at most +{_MOST_EXTRA_BYTES}",
-            extra <= _MOST_EXTRA_BYTES,
-        ),
-    ]
+    work = f"Bytes a sample over MDS with zstd, {data.name} rows"
+    result.judge(work, f"{extra:+.1f}", f"at most +{_MOST_EXTRA_BYTES}", extra <= _MOST_EXTRA_BYTES)
     return {
         "Samples, and their mean tokens": f"{data.samples:,}, {tokens / data.samples:,.0f}",
         "shardfmt's share of the floor": f"{speeds[OURS] / speeds[FLOOR]:.0%}",

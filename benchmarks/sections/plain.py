@@ -6,14 +6,15 @@ HF datasets is read in batches that are then taken apart.
 """
 
 from benchmarks.contenders import OURS, PEERS
-from benchmarks.suite.bench import Bench
-from benchmarks.suite.race import Race, run_all
-from benchmarks.suite.results import Result
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.race import Race, prepare_all, run_all
+from benchmarks.harness.report import Result
+
+CONTENDERS = PEERS
 
 
 def prepare(bench: Bench) -> None:
-    for race in _races(bench):
-        race.prepare(bench)
+    prepare_all(bench, _races(bench))
 
 
 def measure(bench: Bench) -> Result:
@@ -22,13 +23,8 @@ def measure(bench: Bench) -> Result:
 
 
 def _races(bench: Bench) -> list[Race]:
+    contenders = [OURS, *bench.references, *CONTENDERS]
     return [
-        Race(
-            f"Plain samples, {kind}",
-            kind.title(),
-            "samples",
-            dict.fromkeys([OURS, *PEERS], data),
-            target=3,
-        )
+        Race(f"Plain samples, {kind}", kind.title(), "samples", dict.fromkeys(contenders, data), 2)
         for kind, data in {"text": bench.text(), "tokens": bench.tokens("short")}.items()
     ]

@@ -9,34 +9,31 @@ Best-fit's speed is samples a CPU second for all of that, on one rank. For equal
 all 1,024 ranks are dealt: each rank must have as many batches, and each row must be dealt once.
 """
 
-import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import time
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
 
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from benchmarks.columns import TOKENS
 from benchmarks.contenders import OURS
-from benchmarks.corpus import once
-from benchmarks.harness import confined, note
-from benchmarks.report import millions, table
-from benchmarks.suite import synthetic
-from benchmarks.suite.bench import Bench
-from benchmarks.suite.results import Result, Target, spread
-from benchmarks.task import BATCH_SIZE, SEQ_LEN
+from benchmarks.harness import internals, note
+from benchmarks.harness.bench import Bench, in_turn, once
+from benchmarks.harness.columns import TOKENS
+from benchmarks.harness.report import Figures, Result, spread
+from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
+from shardfmt import ShardfmtError
 
-Figures = dict[str, list[float]]
-
+CONTENDERS = (OURS,)
 _SHARD_MIB = (128, 32)
 _LEAST_SPEED, _MOST_SECONDS, _MOST_MB, _MOST_BEST_FIT_MB = 3e6, 5, 500, 1000
+_COLUMNS = {"wall": ("Seconds", 1), "megabytes": ("Peak MB", 1), "requests": ("Requests", 1)}
 
 
 def prepare(bench: Bench) -> None:
@@ -47,108 +44,129 @@ def prepare(bench: Bench) -> None:
 
 
 def measure(bench: Bench) -> Result:
-    note("Planning")
     result = Result("Planning")
-    _speed(bench, result)
-    for layout in ("concat", "plain"):
-        _many_tokens(bench, result, layout)
-    _many_samples(bench, result)
-    columns = ["wall", "megabytes", "requests"]
-    rows = [[work, *(spread(f[name]) for name in columns)] for work, f in result.figures.items()]
-    result.text.append(table(["", "Seconds", "Peak MB", "Requests"], rows))
+    note(result.title)
+    rows = _speed(bench, result)
+    for layout, form in {"concat": "concat", "plain": "groups"}.items():
+        rows |= _many_tokens(bench, result, layout, form)
+    rows |= _many_samples(bench, result)
+    result.tabulate("Up to a rank's first read of a shard.", rows, _COLUMNS)
     return result
 
 
-def _speed(bench: Bench, result: Result) -> None:
-    samples, folder = bench.scaled(1e7), _samples(bench, 1e7)
-    found = _trials(bench, folder, "best-fit", 1, bench.repeats)
-    result.figures[f"Best-fit, {millions(samples)} samples, 1 rank"] = found
+def _speed(bench: Bench, result: Result) -> dict[str, Figures]:
+    samples, found = bench.scaled(1e7), _plans(bench, _samples(bench, 1e7), bench.repeats)
     speeds = [samples / seconds for seconds in found["cpu"]]
-    shown, is_met = f"{spread(speeds, 1e6)} million", median(speeds) >= _LEAST_SPEED
-    work = "Best-fit planning, samples a second"
-    result.targets.append(Target(work, shown, millions(_LEAST_SPEED), is_met))
+    shown, is_met = f"{spread(speeds, 1e6)}M", median(speeds) >= _LEAST_SPEED
+    result.judge("Best-fit planning, samples a second", shown, f"{_LEAST_SPEED / 1e6:g}M", is_met)
+    return {f"Best-fit, {samples / 1e6:g}M samples, 1 rank": found}
 
 
-def _many_tokens(bench: Bench, result: Result, layout: str) -> None:
-    work, trials = f"{bench.scale:g}T tokens, 4,096 ranks, {layout}", []
+def _many_tokens(bench: Bench, result: Result, layout: str, form: str) -> dict[str, Figures]:
+    work, rows = f"{bench.options.scale:g}T tokens, 4,096 ranks, {layout}", {}
     for folder in (_trillion(bench, size) for size in _SHARD_MIB):
-        trials.append(_trials(bench, folder, layout, 4096, min(3, bench.repeats)))
-        result.figures[f"{work}, {synthetic.shards_in(folder):,} shards"] = trials[-1]
-    seconds, peak = (max(median(each[name]) for each in trials) for name in ("wall", "megabytes"))
-    few, many = (max(each["requests"]) for each in trials)
+        found = _plans(bench, folder, min(3, bench.repeats), form=form, ranks=4096)
+        rows[f"{work}, {internals.shards_in(folder):,} shards"] = found
+    seconds, peak = (max(median(f[name]) for f in rows.values()) for name in ("wall", "megabytes"))
+    few, many = (max(each["requests"]) for each in rows.values())
     shown = f"{seconds:.2f} s, {peak:,.0f} MB; {few} requests, and {many} with 4x the shards"
     is_met = seconds <= _MOST_SECONDS and peak <= _MOST_MB and many <= few
-    target = f"{_MOST_SECONDS} s, {_MOST_MB} MB, no more requests"
-    result.targets.append(Target(work, shown, target, is_met))
+    result.judge(work, shown, f"{_MOST_SECONDS} s, {_MOST_MB} MB, no more requests", is_met)
+    return rows
 
 
-def _many_samples(bench: Bench, result: Result) -> None:
-    work = f"Best-fit, {millions(bench.scaled(1e8))} samples, 1,024 ranks"
+def _many_samples(bench: Bench, result: Result) -> dict[str, Figures]:
+    work = f"Best-fit, {bench.scaled(1e8) / 1e6:g}M samples, 1,024 ranks"
     with TemporaryDirectory(dir=bench.home) as scratch:
         folder, cache = Path(scratch, "data"), str(Path(scratch, "cache"))
         shutil.copytree(_samples(bench, 1e8), folder)
-        trials = partial(_trials, bench, folder, "best-fit", 1024)
-        first = result.figures[f"{work}: the first start"] = trials(1, cache)
-        cached = result.figures[f"{work}: again, with its cache"] = trials(bench.repeats, cache)
-        _store_plan(folder, Path(scratch))
-        stored = result.figures[f"{work}: a stored plan, and no cache"] = trials(bench.repeats)
-        with bench.sessions.open(OURS) as session:
-            task = _task(bench, folder, ranks=1024, cache=cache)
-            counts = set(session.call("probes.batches_by_rank", task=task))
+        plans = partial(_plans, bench, folder, ranks=1024)
+        first, cached = plans(1, cache=cache), plans(bench.repeats, cache=cache)
+        task = _task(bench, folder, ranks=1024, cache=cache)
+        bench.sessions.call(OURS, store_plan, task)
+        stored = plans(bench.repeats)
+        counts = set(bench.sessions.call(OURS, batches_by_rank, task))
     # Ranks that planned in other processes, and in other ways, must agree too.
     counts.update(*(each["batches"] for each in (first, cached, stored)))
-    peak = max(first["megabytes"])
-    shown = (
-        f"{' or '.join(f'{count:,}' for count in sorted(counts))} batches a rank; {peak:,.0f} MB"
-    )
+    peak, listed = max(first["megabytes"]), " or ".join(f"{n:,}" for n in sorted(counts))
+    shown = f"{listed} batches a rank; {peak:,.0f} MB"
     is_met = len(counts) == 1 and peak < _MOST_BEST_FIT_MB
-    result.targets.append(Target(work, shown, "equal counts, under 1 GB", is_met))
+    result.judge(work, shown, "equal counts, under 1 GB", is_met)
     anew, *reused = (median(each["wall"]) for each in (first, cached, stored))
     shown = f"{anew:.2f} s at first, {reused[0]:.2f} s cached, {reused[1]:.2f} s stored"
     is_met = all(max(each["requests"]) < min(first["requests"]) for each in (cached, stored))
-    result.targets.append(Target("That plan, reused", shown, "lengths are not read again", is_met))
+    result.judge("That plan, reused", shown, "lengths are not read again", is_met)
+    return {
+        f"{work}: the first start": first,
+        f"{work}: again, with its cache": cached,
+        f"{work}: a stored plan, and no cache": stored,
+    }
 
 
-def _store_plan(folder: Path, scratch: Path) -> None:
-    command = [sys.executable, "-m", "shardfmt", "plan", str(folder), "--store"]
-    command += ["--world-size=1024", f"--batch-size={BATCH_SIZE}", f"--seq-len={SEQ_LEN}"]
-    environment = confined(os.environ, scratch) | {"SHARDFMT_CACHE_DIR": str(scratch / "cache")}
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+def _plans(bench: Bench, folder: Path, repeats: int, ranks: int = 1, **fields: Any) -> Figures:
+    """The costs of planning, each time in a new process and for another rank, from the last."""
 
-
-def _trials(
-    bench: Bench, folder: Path, layout: str, ranks: int, repeats: int, cache: str | None = None
-) -> Figures:
-    """Each repeat is another rank, from the last one down."""
-    replies = []
-    for repeat in range(repeats):
+    def plan(folder: Path, repeat: int) -> dict[str, float]:
         rank = (ranks - 1) * (repeats - repeat) // repeats
-        task = _task(bench, folder, rank=rank, ranks=ranks, cache=cache)
+        task = _task(bench, folder, rank=rank, ranks=ranks, **fields)
         with bench.sessions.open(OURS) as session:
-            reply, peak = session.watch("probes.first_plan", task=task, layout=layout)
-        replies.append(reply | {"megabytes": peak})
-    return {name: [reply[name] for reply in replies] for name in replies[0]}
+            figures, peak = session.watch(first_plan, task)
+        return figures | {"megabytes": peak}
+
+    return in_turn([folder], repeats, plan)[folder]
 
 
-def _task(bench: Bench, folder: Path, **fields: Any) -> dict[str, Any]:
+def _task(bench: Bench, folder: Path, **fields: Any) -> Task:
     return bench.task(bench.tokens("short"), OURS, location=str(folder), **fields)
 
 
 def _samples(bench: Bench, count: float) -> Path:
-    write = partial(synthetic.write, samples=bench.scaled(count), shard_size=128 * 2**20)
-    return _written(bench, f"{count:.0f}-samples", write)
+    return _written(bench, f"{count:.0f}-samples", bench.scaled(count), 128 * 2**20)
 
 
 def _trillion(bench: Bench, shard_mib: int) -> Path:
-    data = bench.tokens("short")
-    samples = bench.scaled(1e12 * data.samples / bench.tally(data).tokens)
-    write = partial(synthetic.write, samples=samples, shard_size=shard_mib * 2**20, variety=1)
-    return _written(bench, f"trillion-in-{shard_mib}MiB", write)
+    corpus = bench.corpus("short")
+    samples = bench.scaled(1e12 * corpus.samples / corpus.tally.tokens)
+    return _written(bench, f"trillion-in-{shard_mib}MiB", samples, shard_mib * 2**20, variety=1)
 
 
-def _written(bench: Bench, name: str, write: Callable[..., None]) -> Path:
+def _written(
+    bench: Bench, name: str, samples: int, shard_size: int, variety: int | None = None
+) -> Path:
     def make(out: Path) -> None:
-        column = pq.read_table(bench.tokens("short").parquet, columns=[TOKENS])[TOKENS]
-        write(out, pc.list_value_length(column).to_numpy())
+        lengths = pc.list_value_length(bench.corpus("short").read(TOKENS)[TOKENS]).to_numpy()
+        internals.write_without_shards(out, lengths, samples, shard_size, variety)
 
     return once(bench.home / name / "ours", make)
+
+
+def first_plan(library: ModuleType, task: Task) -> dict[str, float]:
+    """What it costs until a dataset without shards opens its first one. A process calls it once."""
+    opened, reached = [], []
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and str(arguments[0]).startswith(task.location):
+            if "/shards/" in str(arguments[0]):
+                reached.append((time.perf_counter(), time.process_time(), len(opened)))
+            opened.append(arguments[0])
+
+    sys.addaudithook(audit)
+    wall, cpu = time.perf_counter(), time.process_time()
+    loader = library.loader(task)
+    try:
+        next(iter(loader))
+    except ShardfmtError:
+        if not reached:
+            raise
+    ended, used, requests = reached[0]
+    return {"wall": ended - wall, "cpu": used - cpu, "requests": requests, "batches": len(loader)}
+
+
+def store_plan(library: ModuleType, task: Task) -> None:
+    command = [sys.executable, "-m", "shardfmt", "plan", task.location, "--store"]
+    command += [f"--world-size={task.ranks}", f"--batch-size={BATCH_SIZE}", f"--seq-len={SEQ_LEN}"]
+    subprocess.run(command, check=True)
+
+
+def batches_by_rank(library: ModuleType, task: Task) -> list[int]:
+    return internals.batches_by_rank(library.dataset(task), task.ranks)

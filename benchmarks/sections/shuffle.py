@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import LITDATA, OURS, PEERS, WEBDATASET, Contender
-from benchmarks.corpus import stored_bytes
-from benchmarks.harness import BenchmarkError, note
-from benchmarks.report import table
-from benchmarks.suite.bench import Bench, cache_pages
-from benchmarks.suite.results import Bar, Result, Target
+from benchmarks.harness import BenchmarkError, note, trials
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.report import Ratio, Result, table
 
+CONTENDERS = (OURS, *PEERS)
+REPEATS = 1  # The shuffles are seeded, so it never repeats.
 _CLASSES, _GLOBAL_BATCH, _PLACES, _BATCHES = 100, 256, 10, 8
 _PERFECT = _CLASSES * (1 - (1 - 1 / _CLASSES) ** _GLOBAL_BATCH)
 _RANKS = {1: "1 rank", 8: "8 ranks"}
@@ -37,8 +37,9 @@ _LEAST_SHARE, _MOST_MB = 0.95, 512
 
 @dataclass(frozen=True)
 class Mixing:
+    """A shuffle's share of perfect at each place, and the most memory that a rank took."""
+
     shares: list[float]
-    """For each place."""
     megabytes: float
 
     @property
@@ -47,7 +48,7 @@ class Mixing:
 
 
 def prepare(bench: Bench) -> None:
-    bench.write(bench.numbered(), [OURS, *PEERS])
+    bench.write(bench.numbered(), CONTENDERS)
 
 
 def measure(bench: Bench) -> Result:
@@ -62,11 +63,11 @@ def measure(bench: Bench) -> Result:
     for each, options in entries:
         label = _label(each, **options)
         note(f"Shuffle quality: {label}")
-        cache_pages(bench.folder(data, each))
+        bench.cache_pages(data, each)
         found[label] = {ranks: _mixing(bench, each, ranks, options) for ranks in _RANKS}
-        result.figures[label] = {_RANKS[n]: mixing.shares for n, mixing in found[label].items()}
+        result.figures[label] = {_RANKS[n]: {"share": m.shares} for n, m in found[label].items()}
         cells = [cell for mixing in found[label].values() for cell in _cells(mixing)]
-        rows.append([label, *cells, f"{stored_bytes(bench.folder(data, each)) / 1e9:.2f}"])
+        rows.append([label, *cells, f"{bench.stored_bytes(data, each) / 1e9:.2f}"])
     header = [cell for name in _RANKS.values() for cell in (name, "MB a rank")]
     caption = f"Classes in a global batch, as a share of perfect, on {data.samples:,} samples."
     result.text += [caption, table(["", *header, "GB on disk"], rows)]
@@ -88,12 +89,11 @@ def _mixing(bench: Bench, each: Contender, ranks: int, options: dict[str, Any]) 
     data, size = bench.numbered(), _GLOBAL_BATCH // ranks
     steps = data.samples // _GLOBAL_BATCH
     starts = [size * int(steps * (place + 0.5) / _PLACES) for place in range(_PLACES)]
-    asked = {"module": each.module, "starts": starts, "size": size * _BATCHES}
-    replies = []
+    fields, replies = {"form": "samples", "ranks": ranks, "group": size, **options}, []
     for rank in range(ranks):
-        task = bench.task(data, each, rank=rank, ranks=ranks, group=size, **options)
+        task = bench.task(data, each, rank=rank, **fields)
         with bench.sessions.open(each) as session:
-            replies.append(session.watch("trials.numbers_at", task=task, **asked))
+            replies.append(session.watch(trials.numbers_at, task, starts, size * _BATCHES))
     numbers, peaks = zip(*replies, strict=True)
     return Mixing(shares(list(numbers), data.samples), max(peaks))
 
@@ -115,12 +115,12 @@ def _judge(found: dict[str, dict[int, Mixing]], result: Result) -> None:
         best = max((each.label for each in PEERS), key=by_label.__getitem__)
         shown = f"{ours:.1%} of perfect; {rival} {by_label[rival]:.1%}"
         target = "above LitData and WebDataset"
-        result.targets.append(Target(work, shown, target, ours > by_label[rival]))
-        result.compare(Bar.of(work, best, [ours], [by_label[best]]))
+        result.judge(work, shown, target, ours > by_label[rival])
+        result.draw(Ratio.of(work, best, [ours], [by_label[best]]))
     options = {window: found[_label(OURS, window_size=window)][8] for window in _WINDOWS}
     is_met = {w: m.share >= _LEAST_SHARE and m.megabytes <= _MOST_MB for w, m in options.items()}
     window = max(options, key=lambda each: (is_met[each], options[each].share))
     shown = f"{options[window].share:.1%} of perfect, in {options[window].megabytes:,.0f} MB"
     work, target = f"Shuffle, {window} windows, 8 ranks", f"{_LEAST_SHARE:.0%} in {_MOST_MB} MB"
-    result.targets.append(Target(work, shown, target, is_met[window]))
-    result.compare(Bar.of(work, best, [options[window].share], [by_label[best]]))
+    result.judge(work, shown, target, is_met[window])
+    result.draw(Ratio.of(work, best, [options[window].share], [by_label[best]]))

@@ -1,0 +1,45 @@
+"""shardfmt's `convert`, at its defaults. This too uses only the public API."""
+
+import importlib
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import shardfmt
+from benchmarks.harness.inputs import END, Chats
+
+
+def records(source: Path, out: Path, workers: int = 1, **options: Any) -> Callable[[], object]:
+    _import_all(out)
+    return partial(shardfmt.convert, source, out, workers=workers, **options)
+
+
+def chats(source: Chats, out: Path, fast: bool) -> Callable[[], object]:
+    importlib.import_module("tokenizers")
+    if fast:
+        importlib.import_module("fastokens")
+    else:
+        sys.modules["fastokens"] = None
+    _import_all(out, tokenizer="bytes", chat_field="messages", chat_template="chatml")
+    options = {"chat_field": "messages", "chat_template": source.template, "eos_token": END}
+    tokenizer = str(source.tokenizer)
+    return partial(shardfmt.convert, source.file, out, tokenizer=tokenizer, workers=1, **options)
+
+
+def count_records(out: Path) -> int:
+    return len(shardfmt.open(out))
+
+
+def chat_ids(out: Path) -> Iterator[Any]:
+    return (sample["input_ids"] for sample in shardfmt.open(out))
+
+
+def _import_all(out: Path, **options: Any) -> None:
+    """shardfmt imports much only when it is first used, so this converts one record."""
+    source = out.with_name("one.jsonl")
+    source.write_text('{"messages": [{"role": "assistant", "content": "Hello"}]}\n')
+    shardfmt.convert(source, out, workers=1, **options)
+    shutil.rmtree(out)

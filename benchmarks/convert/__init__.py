@@ -1,1 +1,0 @@
-"""The benchmark of conversion. Run it with `python -m benchmarks.convert`."""

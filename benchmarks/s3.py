@@ -1,0 +1,5 @@
+"""Short for `python -m benchmarks --only s3`."""
+
+from benchmarks.harness.command import main
+
+main("s3")

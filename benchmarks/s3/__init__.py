@@ -1,1 +1,0 @@
-"""The benchmark of streaming from S3. `__main__` gives the method."""

@@ -1,1 +1,0 @@
-"""The machinery of `python -m benchmarks`. What it measures is in `benchmarks.sections`."""
