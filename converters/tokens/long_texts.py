@@ -8,6 +8,7 @@ shows whether the cut between them leaves the ids as they are.
 import re
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,17 @@ _TRIES = 32
 _WORD_END = re.compile(rb"(?<=[0-9A-Za-z\x80-\xff])[ \n]")
 
 
+class Piece(NamedTuple):
+    """A stretch of a text's bytes that can be encoded alone."""
+
+    start: int
+    stop: int
+    skipped: int
+    """How many of its first tokens the piece before it has too."""
+    ids: Array
+    """Those that follow the skipped ones. Empty for a text that needs no cut."""
+
+
 def encode_in_pieces(encoder: Encoder | ByteEncoder, texts: pa.Array) -> Tokens:
     """Raises `RecordError` as soon as a text is known to have too many tokens for a sample."""
     offsets, data = utf8_of(texts)
@@ -37,8 +49,9 @@ def encode_in_pieces(encoder: Encoder | ByteEncoder, texts: pa.Array) -> Tokens:
     groups = []
     for start, stop in pairwise(sorted({0, *group_starts, *long, *(long + 1), len(texts)})):
         if sizes[start] > _PIECE_SIZE:
-            utf8 = data[offsets[start] : offsets[stop]].data
-            groups.append(_encode_long(encoder, utf8, int(start)))
+            pieces = pieces_of(encoder, data[offsets[start] : offsets[stop]].data, int(start))
+            ids = np.concatenate([piece.ids for piece in pieces])
+            groups.append(Tokens(np.array([len(ids)]), ids))
         else:
             groups.append(encoder.encode(texts[start:stop]))
     if len(groups) < 2:
@@ -56,38 +69,43 @@ def _check_count(tokens: int, row: int) -> None:
         )
 
 
-def _encode_long(encoder: Encoder, utf8: memoryview, row: int) -> Tokens:
-    pieces, count = [], 0
-    for ids in _pieces(encoder, utf8):
-        pieces.append(ids)
-        count += len(ids)
-        _check_count(count, row)
-    return Tokens(np.array([count]), np.concatenate(pieces))
-
-
-def _pieces(encoder: Encoder, utf8: memoryview) -> Iterator[Array]:
-    """The text's ids, piece by piece. A piece grows until it can be cut."""
+def pieces_of(encoder: Encoder, utf8: memoryview, row: int) -> Iterator[Piece]:
+    """A text's pieces. Each grows until it can be cut."""
+    if len(utf8) <= _PIECE_SIZE:
+        yield Piece(0, len(utf8), 0, np.zeros(0, np.uint32))
+        return
 
     def ids_of(start: int, stop: int) -> Array:
-        # Where a bound lies inside a character, that character is left out.
-        return encoder.encode(text_array([str(utf8[start:stop], "utf-8", "ignore")])).ids
+        return encoder.encode(text_array([str(utf8[start:stop], "utf-8")])).ids
 
-    start = context_length = 0
-    for near in range(_PIECE_SIZE, len(utf8) - 2 * _CONTEXT, _PIECE_SIZE):
+    start = skipped = count = 0
+    for near in range(_PIECE_SIZE, len(utf8) - 3 * _CONTEXT, _PIECE_SIZE):
         for cut in _cuts_near(utf8, near):
-            context = ids_of(cut - _CONTEXT, cut)
-            if np.array_equal(context, ids_of(cut - _CONTEXT, cut + _CONTEXT)[: len(context)]):
-                ids = ids_of(start, cut)[context_length:]
-                # A run such as "aaaa" is cut into tokens from its start, which may be far away.
-                if np.array_equal(ids[-2:], context[-2:]):
-                    yield ids
-                    start, context_length = cut - _CONTEXT, len(context)
-                break
-    yield ids_of(start, len(utf8))[context_length:]
+            first, last = (_character_at(utf8, at) for at in (cut - _CONTEXT, cut + _CONTEXT))
+            context = ids_of(first, cut)
+            if not np.array_equal(context, ids_of(first, last)[: len(context)]):
+                continue
+            ids = ids_of(start, cut)
+            # A run such as "aaaa" is cut into tokens from its start, which may be far away.
+            if np.array_equal(ids[-2:], context[-2:]):
+                _check_count(count := count + len(ids) - skipped, row)
+                yield Piece(start, cut, skipped, ids[skipped:])
+                start, skipped = first, len(context)
+            break
+    ids = ids_of(start, len(utf8))[skipped:]
+    _check_count(count + len(ids), row)
+    yield Piece(start, len(utf8), skipped, ids)
 
 
 def _cuts_near(utf8: memoryview, near: int) -> Iterator[int]:
     """Places to try: the ends of words, and then the starts of any characters."""
     word_ends = (found.start() for found in _WORD_END.finditer(utf8, near, near + _CONTEXT))
-    characters = (at for at in range(near, near + _CONTEXT) if utf8[at] & 0xC0 != 0x80)
-    return chain(islice(word_ends, _TRIES), islice(characters, _TRIES))
+    characters = (_character_at(utf8, at) for at in range(near, near + _TRIES))
+    return chain(islice(word_ends, _TRIES), characters)
+
+
+def _character_at(utf8: memoryview, place: int) -> int:
+    """Where the character starts that holds this byte."""
+    while utf8[place] & 0xC0 == 0x80:
+        place -= 1
+    return place

@@ -3,62 +3,27 @@ import importlib.util
 import json
 import pickle
 import re
-from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
-import transformers
 
 from shardfmt import UsageError
-from shardfmt.converters.tokens.tokenize import TokenOptions
 from shardfmt.errors import RecordError
 from shardfmt.format.from_python import from_records
 from tests.converters import chat_styles as styles
+from tests.converters.chatting import (
+    MASK,
+    calling,
+    chat,
+    load,
+    reference,
+    tokenise,
+    tokenizer_with,
+    trained,
+    turn,
+)
 from tests.support import PUBLIC_DATA, python
-
-MASK = "__loss_mask__"
-
-
-def turn(role, content=None, **more):
-    return {"role": role, **({} if content is None else {"content": content}), **more}
-
-
-def chat(*texts):
-    return [turn(["user", "assistant"][n % 2], text) for n, text in enumerate(texts)]
-
-
-def calling(arguments):
-    call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
-    return [turn("user", "Sum?"), turn("assistant", tool_calls=[call]), turn("tool", "3")]
-
-
-def tokenizer_with(template, kind="byte-level"):
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=styles.small_tokenizer(kind),
-        chat_template=template,
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token="</s>",
-    )
-
-
-def tokenise(tokenizer, records, *, originals=False, field="messages", **options):
-    records = [record if isinstance(record, dict) else {field: record} for record in records]
-    loaded = TokenOptions.of(tokenizer=tokenizer, chat_field=field, **options).load()
-    return loaded.apply(from_records(records), records if originals else None).to_pylist()
-
-
-def reference(tokenizer, turns, tools=None):
-    return tokenizer.apply_chat_template(turns, tools=tools, return_dict=True)["input_ids"]
-
-
-def trained(tokenizer, sample):
-    """The text of each run of trained tokens."""
-    runs = groupby(zip(sample[MASK], sample["input_ids"], strict=True), key=lambda pair: pair[0])
-    decode = (lambda ids: bytes(ids).decode()) if tokenizer == "bytes" else tokenizer.decode
-    return [decode([token for _, token in run]) for is_trained, run in runs if is_trained]
-
 
 CHATS = [
     [turn("system", "Be brief."), *chat("Hi", "Hello", "Hello", "Hi")],
@@ -215,17 +180,6 @@ def test_texts_become_parts_for_a_template_that_writes_only_those(strictness):
         assert [text.lstrip() for text in trained(tokenizer, sample)] == ["Good</s>"]
 
 
-@pytest.mark.parametrize("train_on", ["assistant", "all"])
-@pytest.mark.parametrize("role", ["system", "tool", "User"])
-def test_a_turn_that_the_template_passes_over_is_refused(role, train_on):
-    template = styles.CHATML.replace(
-        "in messages", "in messages if m.role in ('user', 'assistant')"
-    )
-    turns = [*chat("Hi", "Hello"), turn(role, "Lost"), *chat("Sure?", "Yes")]
-    with pytest.raises(RecordError, match=f"turn 3, of the role '{role}', which .* leaves out"):
-        tokenise(tokenizer_with(template), [turns], train_on=train_on)
-
-
 def test_a_developers_turn_is_the_systems_only_for_a_template_that_lacks_the_role():
     lacking = styles.CHATML.replace("in messages", "in messages if m.role != 'developer'")
     for template, role in [(styles.CHATML, "developer"), (lacking, "system")]:
@@ -239,6 +193,18 @@ def test_a_turn_of_weight_0_is_not_trained(style):
     tokenizer, turns = tokenizer_with(getattr(styles, style)), chat("a", "Bad", "b", "Good")
     turns[1]["weight"] = 0
     assert trained(tokenizer, tokenise(tokenizer, [turns])[0]) == ["Good<|im_end|>"]
+
+
+def test_tags_that_touch_or_nest_mask_each_token_once():
+    inner = "{% generation %}{{ m.content }}{% endgeneration %}"
+    for body in (
+        inner + "{% generation %}<|im_end|>{% endgeneration %}",
+        "{% generation %}" + inner + "<|im_end|>{% endgeneration %}",
+    ):
+        old = "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+        tokenizer = tokenizer_with(styles.TAGGED.replace(old, body))
+        [sample] = tokenise(tokenizer, [chat("caf\u00e9", "One", "\u4e2d", "Two")])
+        assert trained(tokenizer, sample) == ["One<|im_end|>", "Two<|im_end|>"]
 
 
 def test_a_template_whose_turns_cannot_be_found_trains_on_all_or_stops():
@@ -268,13 +234,13 @@ def test_a_question_that_is_written_with_its_reply_is_not_trained():
         ("CHATML", [{"speaker": "me"}], "needs 'role' and 'content'.*has 'speaker'"),
         ("CHATML", [{"from": "bob", "value": "Hi"}], "'from' is 'bob'"),
         ("CHATML", chat("Hi", None), "turn 2: its content is missing"),
-        ("CHATML", chat("Hi", 7), "its content is a number"),
         ("CHATML", chat([{"type": "image_url"}], "A cat"), "part is of type 'image_url'"),
         ("CHATML", chat("Hi", "\ud800"), "half of a surrogate pair"),
-        ("CHATML", [turn("user", "Hi"), turn("bot", "Hi")], "no assistant turn.*'user', 'bot'"),
+        ("CHATML", [turn("user", "Hi"), turn("Ann", "Hi")], "no assistant turn.*'user', 'Ann'"),
         ("CHATML", [turn("assistant", "Hi", weight=0)], "no assistant turn.*weight 0"),
         ("CHATML", [turn("assistant", "Hi", weight="0")], "its weight is the text '0'"),
-        ("CHATML", calling({}), "tool calls, which the chat template leaves out"),
+        ("CHATML", [turn("assistant", "Hi", train=False)], "no assistant turn.*switched off"),
+        ("CHATML", [turn("assistant", "Hi", loss="no")], "its loss is the text 'no'"),
         ("GEMMA", [turn("assistant", "Hi")], "refused by the chat template: Roles must alternate"),
     ],
 )
@@ -293,6 +259,9 @@ def test_a_bad_chat_is_named_with_its_row(style, bad, message):
         ({"chat_template": "eos.jinja"}, "end token of bytes has no text"),
         ({"train_on": "user"}, "train_on must be one of"),
         ({"text_field": "text"}, "not both"),
+        ({"chat_template_kwargs": "{a: 1}"}, "takes a JSON object"),
+        ({"chat_template_kwargs": {"a": print}}, "takes a JSON object"),
+        ({"add_bos": True}, "bytes has no start token"),
         ({"chat_field": None}, "Pass --chat-field"),
         ({"tokenizer": None}, "Pass --tokenizer"),
     ],
@@ -303,7 +272,7 @@ def test_bad_options_are_named(tmp_path, monkeypatch, options, message):
     Path("eos.jinja").write_text(styles.MISTRAL)
     usual = {"tokenizer": "bytes", "chat_field": "messages", "chat_template": "chatml"}
     with pytest.raises(UsageError, match=message):
-        TokenOptions.of(**usual | options).load()
+        load(**usual | options)
 
 
 @pytest.mark.parametrize(
@@ -335,15 +304,17 @@ def test_the_identity_changes_with_all_that_decides_the_tokens(tmp_path):
         (tmp_path / "t.json").write_text(json.dumps({"chat_template": template}))
         usual = {"chat_field": "a", "chat_template": tmp_path / "t.json"}
         tokenizer = tokenizer_with(None, kind)
-        return TokenOptions.of(tokenizer=tokenizer, **usual | options).load().identity
+        return load(tokenizer=tokenizer, **usual | options).identity
 
     changes = [{}, {"template": styles.LLAMA}, {"kind": "spaces"}, {"chat_field": "b"}]
     changes += [{"train_on": "all"}, {"keep_text": True}, {"eos_token": "<|im_end|>"}]
+    changes += [{name: value} for name in ("add_bos", "add_eos") for value in (False, True)]
+    changes += [{"chat_template_kwargs": {"effort": n}} for n in (1, 2)]
     assert len({identity(**change) for change in changes * 2}) == len(changes)
 
 
 def test_a_worker_needs_no_transformers(tmp_path):
-    loaded = TokenOptions.of(tokenizer=tokenizer_with(styles.LLAMA), chat_field="m").load()
+    loaded = load(tokenizer=tokenizer_with(styles.LLAMA), chat_field="m")
     samples = pa.array([{"m": turns} for turns in CHATS])
     (tmp_path / "task").write_bytes(pickle.dumps((loaded, samples)))
     code = (
@@ -362,8 +333,10 @@ def test_public_chats_give_the_references_ids():
     lines = (folder / "openai_chat_tool_calls.jsonl").read_text("utf-8").splitlines()
     records = [json.loads(line) for line in lines]
     for record, sample in zip(records, tokenise(tokenizer, records), strict=True):
-        assert sample["input_ids"] == reference(tokenizer, record["messages"], record["tools"])
         calls = [call for each in record["messages"] for call in each.get("tool_calls", [])]
+        for call in calls:  # The template would put JSON text in quotes.
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        assert sample["input_ids"] == reference(tokenizer, record["messages"], record["tools"])
         assert "".join(trained(tokenizer, sample)).count("<tool_call>") == len(calls)
 
     records = json.loads((folder / "sharegpt_fastchat.json").read_text("utf-8"))[::5]

@@ -9,7 +9,9 @@ import transformers
 import shardfmt
 from shardfmt import InputError, UsageError
 from shardfmt.converters.tokens import encoder
+from shardfmt.format.from_python import from_records
 from tests.converters.chat_styles import small_tokenizer
+from tests.converters.chatting import load, tokenizer_with
 from tests.support import ROOT, contents, plain, user_columns, write_jsonl
 
 TEXTS = ["Hello, world!", "", "caf\u00e9 \U0001f600\n\n  x", "word " * 2000]
@@ -155,3 +157,65 @@ def test_a_template_sees_a_files_own_key_order_nulls_and_numbers(tmp_path, last_
     options = {"tokenizer": "bytes", "chat_field": "messages", "chat_template": "chatml"}
     data = shardfmt.convert(source, tmp_path / "out", skip_bad_rows=True, **options)
     assert [bytes(ids).decode().split("\n")[2] for ids in tokens(data)] == [*map(json.dumps, tools)]
+
+
+def framed(template="<s> $A", **settings):
+    """A tokeniser of whole words that puts special tokens around a text."""
+    words = {word: n for n, word in enumerate(["<s>", "</s>", "?", "rain", "</", "s", ">"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **settings
+    )
+
+
+def encoded(tokenizer, texts, **options):
+    """Each text's ids, and what was said of each row."""
+    found, samples = [], from_records([{"text": text} for text in texts])
+    samples = load(tokenizer=tokenizer, **options).apply(
+        samples, None, lambda finding, row: found.append((row, finding.what))
+    )
+    return samples.field("input_ids").to_pylist(), found
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+def test_start_and_end_tokens_are_added_once_or_never_or_counted_when_doubled(template):
+    tokenizer, texts = framed(template), ["", "rain", "<s>rain</s>"]
+    assert encoded(tokenizer, texts) == (
+        [[0, 1], [0, 3, 1], [0, 0, 3, 1, 1]],
+        [(2, "with the start token twice"), (2, "with the end token twice")],
+    )
+    once = [[0, 1], [0, 3, 1], [0, 3, 1]], []
+    assert encoded(tokenizer, texts, add_bos=True, add_eos=True) == once
+    assert encoded(framed("$A"), texts, add_bos=True, add_eos=True) == once
+    assert encoded(tokenizer, texts, add_bos=False, add_eos=False) == ([[], [3], [0, 3, 1]], [])
+
+
+def test_a_tokeniser_that_splits_special_tokens_gives_its_own_ids(monkeypatch):
+    monkeypatch.setattr(encoder, "_WORTH_SHORTCUTS", 0)
+    text, identities = "rain </s> rain", set()
+    for splits in (True, False):
+        in_bytes = tokenizer_with(None, split_special_tokens=splits)
+        for tokenizer in (framed(split_special_tokens=splits), in_bytes):
+            assert encoded(tokenizer, [text]) == ([[*tokenizer(text)["input_ids"], 1]], [])
+            identities.add(load(tokenizer=tokenizer).identity)
+    assert len(identities) == 4
+
+
+def test_text_that_the_tokeniser_cannot_spell_is_counted():
+    found = encoded(framed(), ["rain", "", "snow snow"])[1]
+    assert found == [(2, "with text that became the tokeniser's unknown token")]
+
+
+@pytest.mark.parametrize(
+    ("options", "identity"),
+    [
+        ({}, "4b25f274db20bb643d4ea52c5787408d"),
+        ({"chat_field": "m", "chat_template": "chatml"}, "08b8b3fe46fa8e16fdc096086aea6328"),
+    ],
+)
+def test_the_identity_that_manifests_hold_stays_the_same(options, identity):
+    assert load(tokenizer="bytes", **options).identity == identity

@@ -4,80 +4,83 @@ import datetime
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.options import Options
 from shardfmt.converters.tokens.chat.mask import masked_tokens
-from shardfmt.converters.tokens.chat.spans import Renderer
+from shardfmt.converters.tokens.chat.record import FIELDS, Record, read_record
+from shardfmt.converters.tokens.chat.renderer import Renderer, Written
+from shardfmt.converters.tokens.chat.sources import find_sources
 from shardfmt.converters.tokens.chat.template import Template, variables_of
-from shardfmt.converters.tokens.chat.turns import Chat, as_written, chat_of
-from shardfmt.converters.tokens.content import Encoded, stored_form
-from shardfmt.converters.tokens.flat import text_array
+from shardfmt.converters.tokens.chat.turns import as_written
+from shardfmt.converters.tokens.content import Encoded, Originals, stored_form
+from shardfmt.converters.tokens.ends import End, with_ends, without_first
+from shardfmt.converters.tokens.flat import Tokens, text_array
+from shardfmt.converters.tokens.long_texts import encode_in_pieces
 from shardfmt.converters.tokens.vocabulary import Vocabulary
 from shardfmt.errors import RecordError, UsageError
+from shardfmt.format.arrays import Flags
 from shardfmt.format.checksums import digest
 
-_CHATML = r"""
-{%- if tools %}
-    {{- '<|im_start|>system\n' }}
-    {%- if messages[0]['role'] == 'system' %}
-        {{- messages[0]['content'] + '\n\n' }}
-        {%- set messages = messages[1:] %}
-    {%- endif %}
-    {{- '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools><|im_end|>\n' }}
-{%- endif %}
-{%- for turn in messages %}
-    {{- '<|im_start|>' + turn['role'] + '\n' }}
-    {%- if turn['role'] == 'assistant' %}
-        {%- generation %}
-        {%- if 'reasoning_content' in turn and turn['reasoning_content'] %}
-            {{- '<think>\n' + turn['reasoning_content'] + '\n</think>\n\n' }}
-        {%- endif %}
-        {{- '' + turn['content'] if 'content' in turn }}
-        {%- if 'tool_calls' in turn %}
-            {%- for call in turn['tool_calls'] %}
-                {%- set function = call['function'] or call %}
-                {%- set given = function['arguments'] or {} %}
-                {{- '\n' if turn['content'] or not loop.first }}
-                {{- '<tool_call>\n{"name": ' + function['name'] | tojson + ', "arguments": ' }}
-                {{- (given if given is string else given | tojson) + '}\n</tool_call>' }}
-            {%- endfor %}
-        {%- endif %}
-        {{- '<|im_end|>' }}
-        {%- endgeneration %}
-        {{- '\n' }}
-    {%- else %}
-        {{- turn['content'] + '<|im_end|>\n' }}
-    {%- endif %}
-{%- endfor %}
-{{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
+_NO_STOP = Finding(
+    "with no stop token after the last reply",
+    "A model would not learn to stop. Pass --add-eos (add_eos=True) to add a trained end token, "
+    "and --eos-token (eos_token=) to choose it.",
+)
+_DOUBLED_START = Finding(
+    "with the start token twice", "The template writes it, so remove it from the first turn."
+)
+_DOUBLED_END = Finding(
+    "with the end token twice", "The template writes it, so remove it from the turns."
+)
+_NO_SYSTEM = Finding(
+    "with a field 'system' that the chat template leaves out",
+    "The template refuses a system turn. Put the text in the first turn with --map (map=).",
+)
+_SPLIT_SPECIALS = Finding(
+    "with the template's special tokens split into plain text",
+    "The tokeniser has split_special_tokens set. Load it without that to keep them whole.",
+)
+_NOT_SANITIZED = Finding(
+    "with a special token's text in a turn, which became that token",
+    "The tokeniser's sanitize_control_tokens is not obeyed. Remove such text with --map (map=).",
+)
 
-_renderer = functools.lru_cache(maxsize=4)(Renderer)
+_renderer = functools.lru_cache(maxsize=32)(Renderer)
 
 
 @dataclass(frozen=True)
 class Chats:
+    """The content of a dataset of chats. See `Content`."""
+
     chat_field: str
     train_on: str
     sources: dict[str, str]
     """The templates by name: "default", and perhaps "tool_use"."""
-    tokens: tuple[tuple[str, Any], ...]
+    used: frozenset[str]
+    """The variables that they read."""
+    tokens: dict[str, Any]
+    """The special tokens' texts by role, such as `eos_token`."""
     specials: tuple[str, ...]
-    takes_tools: bool
+    kwargs: dict[str, Any]
+    bos_id: int | None
+    eos_id: int
+    add_bos: bool | None
+    add_eos: bool | None
     pinned: str | None
-    today: datetime.datetime = field(repr=False)
-    """Not in the identity, or a finished conversion would be out of date at midnight."""
+    today: datetime.datetime
+    """Not in the stored form, or a finished conversion would be out of date at midnight."""
 
     @classmethod
-    def of(cls, name: str, asked: Any, vocabulary: Vocabulary, eos_id: int) -> "Chats":
-        given, train_on = asked.chat_template, asked.train_on
-        place, sources = _templates(given, vocabulary)
-        used = set().union(*(variables_of(source, place) for source in sources.values()))
+    def of(cls, chat_field: str, options: Options, vocabulary: Vocabulary, eos_id: int) -> "Chats":
+        place, sources = find_sources(options.chat_template, vocabulary)
+        used = frozenset().union(*(variables_of(source, place) for source in sources.values()))
         tokens = {k: tuple(v) if type(v) is list else str(v) for k, v in vocabulary.tokens.items()}
         eos = vocabulary.text_of(eos_id)
         if eos is None and "eos_token" in used:
@@ -85,23 +88,30 @@ class Chats:
                 f"{place} writes eos_token, but the end token of {vocabulary.name} has no text. "
                 "Pass one that has as --eos-token (eos_token=)."
             )
-        tokens |= {"eos_token": eos} if eos else {}
-        specials = tuple(dict.fromkeys([*vocabulary.specials(), *([eos] if eos else [])]))
         pinned = os.environ.get("SOURCE_DATE_EPOCH") if "strftime_now" in used else None
         return cls(
-            *(name, train_on, sources, tuple(sorted(tokens.items())), specials),
-            *("tools" in used, pinned, _today(pinned)),
+            chat_field=chat_field,
+            train_on=options.train_on,
+            sources=sources,
+            used=used,
+            tokens=tokens | ({"eos_token": eos} if eos else {}),
+            specials=tuple(dict.fromkeys([*vocabulary.specials(), *([eos] if eos else [])])),
+            kwargs=_kwargs(options.chat_template_kwargs),
+            bos_id=vocabulary.required_bos_id() if options.add_bos else vocabulary.bos_id(),
+            eos_id=eos_id,
+            add_bos=options.add_bos,
+            add_eos=options.add_eos,
+            pinned=pinned,
+            today=_today(pinned),
         )
 
     @property
     def consumed(self) -> list[str]:
-        """The fields that the tokens replace."""
-        return [self.chat_field, *(["tools"] if self.takes_tools else [])]
+        return [self.chat_field, *(["tools"] if "tools" in self.used else [])]
 
     @property
     def read(self) -> list[str]:
-        """The fields that decide the tokens."""
-        return [*self.consumed, "system"]
+        return list(dict.fromkeys([self.chat_field, *FIELDS]))
 
     @property
     def made_with(self) -> dict[str, Any]:
@@ -110,82 +120,126 @@ class Chats:
 
     @property
     def stored_form(self) -> str:
-        names = "chat_field", "train_on", "sources", "tokens", "specials", "takes_tools", "pinned"
-        return stored_form("Chats", {name: getattr(self, name) for name in names})
+        always = {
+            "chat_field": self.chat_field,
+            "train_on": self.train_on,
+            "sources": self.sources,
+            "tokens": tuple(sorted(self.tokens.items())),
+            "specials": self.specials,
+            "takes_tools": "tools" in self.used,
+            "pinned": self.pinned,
+        }
+        return stored_form(
+            "Chats", always, add_bos=self.add_bos, add_eos=self.add_eos, kwargs=self.kwargs or None
+        )
 
     def encode(
-        self,
-        vocabulary: Vocabulary,
-        fields: dict[str, pa.Array],
-        originals: Sequence[Mapping[str, Any]] | None,
+        self, vocabulary: Vocabulary, fields: dict[str, pa.Array], originals: Originals
     ) -> Encoded:
-        count = len(fields[self.chat_field])
-
-        def column(name: str) -> list[Any]:
-            if name not in fields or (name == "tools" and not self.takes_tools):
-                return [None] * count
-            return as_written(fields[name]) if originals is None else _values(originals, name)
-
-        texts, edges = [], []
-        for row, given in enumerate(
-            zip(*map(column, (self.chat_field, "tools", "system")), strict=True)
-        ):
+        # A tokenizer.json names no start token, but shows it by putting it before each text.
+        bos = {} if self.bos_id is None else {"bos_token": vocabulary.text_of(self.bos_id)}
+        tokens_json = json.dumps(bos | self.tokens)
+        chats = []
+        for row, given in enumerate(self._records(fields, originals)):
             try:
-                text, its_edges = self._render(chat_of(*given))
+                record = read_record(given, self.chat_field, self.kwargs, self.used)
+                chats.append(self._write(record, tokens_json))
             except RecordError as error:
                 raise RecordError(f"{self.chat_field!r} {error}", row) from None
-            texts.append(text)
-            edges.append(its_edges)
+            if vocabulary.splits_specials and self._has_special(chats[-1].text):
+                chats[-1].findings.add(_SPLIT_SPECIALS)
+            elif vocabulary.sanitizes_chats and self._has_special(repr(record.chat)):
+                chats[-1].findings.add(_NOT_SANITIZED)
+        texts, mask = [chat.text for chat in chats], None
         if self.train_on == "all":
-            return Encoded(vocabulary.encoder.encode(text_array(texts)), None, [])
-        if not texts:
-            return Encoded(vocabulary.encoder.encode(text_array([])), np.zeros(0, bool), [])
-        return Encoded(*masked_tokens(vocabulary.encoder, texts, edges), [])
+            tokens = encode_in_pieces(vocabulary.encoder, text_array(texts))
+        else:
+            edges = [[edge for span in chat.spans for edge in span[:2]] for chat in chats]
+            tokens, mask = masked_tokens(vocabulary.encoder, texts, edges)
+        tokens, mask = self._with_ends(tokens, mask, chats)
+        found = [(each, row) for row, chat in enumerate(chats) for each in _sorted(chat.findings)]
+        return Encoded(tokens, mask, [*found, *self._doubled(vocabulary, tokens, mask)])
 
-    def _render(self, chat: Chat) -> tuple[str, list[int]]:
+    def _records(
+        self, fields: dict[str, pa.Array], originals: Originals
+    ) -> Iterator[Mapping[str, Any]]:
+        if originals is not None:
+            return iter(originals)
+        names = [name for name in self.read if name in fields]
+        rows = zip(*(as_written(fields[name]) for name in names), strict=True)
+        return (dict(zip(names, row, strict=True)) for row in rows)
+
+    def _write(self, record: Record, variables_json: str) -> Written:
+        chat = record.chat
         name = "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
-        template = Template(self.sources[name], self.tokens, self.today)
-        text, spans = _renderer(template, self.specials, self.train_on != "all").render(chat)
+        if record.variables:
+            variables_json = json.dumps(json.loads(variables_json) | record.variables, default=str)
+        template = Template(self.sources[name], variables_json, self.today)
+        renderer = _renderer(template, self.specials, self.train_on == "all")
         try:
-            text.isascii() or text.encode()
+            written = renderer.render(chat)
+        except RecordError:
+            if not record.has_added_system:
+                raise
+            written = renderer.render(chat._replace(turns=chat.turns[1:]))
+            written.findings.add(_NO_SYSTEM)
+        try:
+            written.text.isascii() or written.text.encode()
         except UnicodeEncodeError:
             raise RecordError("has half of a surrogate pair. Remove it.") from None
-        return text, [edge for span in spans for edge in span[:2]]
+        written.findings.update(record.findings)
+        if written.lacks_stop and self.add_eos is None:
+            written.findings.add(_NO_STOP)
+        return written
+
+    def _has_special(self, text: str) -> bool:
+        return any(token in text for token in self.specials)
+
+    def _with_ends(
+        self, tokens: Tokens, mask: Flags | None, chats: list[Written]
+    ) -> tuple[Tokens, Flags | None]:
+        before, after = [], []
+        if self.bos_id is not None and self.add_bos:
+            before.append(End(self.bos_id, ~tokens.start_with(self.bos_id)))
+        elif self.bos_id is not None and self.add_bos is False:
+            tokens, mask = without_first(tokens, mask, tokens.start_with(self.bos_id))
+        if self.add_eos:
+            after.append(End(self.eos_id, np.array([chat.lacks_stop for chat in chats], bool)))
+        return with_ends(tokens, mask, before, after)
+
+    def _doubled(
+        self, vocabulary: Vocabulary, tokens: Tokens, mask: Flags | None
+    ) -> Iterator[tuple[Finding, int]]:
+        """The chats that start with two start tokens, or have a reply with two end tokens."""
+        if self.bos_id is not None:
+            twice = tokens.start_with(self.bos_id) & tokens.start_with(self.bos_id, skip=1)
+            yield from ((_DOUBLED_START, row) for row in np.flatnonzero(twice).tolist())
+        ids, stops = tokens.ids, tokens.lengths.cumsum() - 1
+        if mask is not None:
+            stops = np.flatnonzero(np.diff(mask, append=False) & mask)
+        stops = stops[stops > 0]
+        repeats = stops[ids[stops] == ids[stops - 1]].tolist()
+        places = [at for at in repeats if vocabulary.text_of(int(ids[at])) in self.specials]
+        yield from ((_DOUBLED_END, row) for row in tokens.rows_of(np.array(places)).tolist())
 
 
-def _values(records: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
-    return [record.get(name) for record in records]
+def _sorted(findings: set[Finding]) -> list[Finding]:
+    """A set's order differs between processes, and a manifest must not."""
+    return sorted(findings, key=lambda finding: finding.what)
 
 
-def _templates(given: Any, vocabulary: Vocabulary) -> tuple[str, dict[str, str]]:
-    """The template's name for messages, and its sources."""
-    if given == "chatml":
-        return "chatml", {"default": _CHATML}
-    place, found = vocabulary.name, vocabulary.chat_template
-    if given is not None:
-        place, found = os.fspath(given), _read(os.fspath(given))
-    if isinstance(found, list):
-        found = {each.get("name"): each.get("template") for each in found if type(each) is dict}
-    sources = found if isinstance(found, dict) else {"default": found}
-    sources = {k: v for k, v in sources.items() if k in ("default", "tool_use") and v}
-    if "default" not in sources:
-        raise UsageError(
-            f"{place} has no chat template. Pass --chat-template (chat_template=) with a Jinja "
-            "file, or chatml."
-        )
-    return place, sources
-
-
-def _read(path: str) -> Any:
+def _kwargs(given: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """A copy of the option that holds only JSON's values, with its names in order."""
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig")
-        return json.loads(text)["chat_template"] if path.endswith(".json") else text
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else repr(error)
+        found = json.loads(given if isinstance(given, str) else json.dumps(given, default=dict))
+    except (TypeError, ValueError):
+        found = False
+    if not isinstance(found, dict | None):
         raise UsageError(
-            f"Cannot read the chat template {path!r:.200}: {cause}.\n"
-            "Pass a Jinja file, a JSON file with a 'chat_template', or chatml."
-        ) from None
+            "--chat-template-kwargs (chat_template_kwargs=) takes a JSON object, such as "
+            f"""'{{"enable_thinking": false}}', not {given!r:.200}."""
+        )
+    return dict(sorted((found or {}).items()))
 
 
 def _today(pinned: str | None) -> datetime.datetime:

@@ -10,12 +10,12 @@ import numpy as np
 
 from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder
 from shardfmt.converters.tokens.flat import Tokens, text_array, utf8_of
-from shardfmt.converters.tokens.long_texts import encode_in_pieces
+from shardfmt.converters.tokens.long_texts import encode_in_pieces, pieces_of
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Array, Flags, Ints
 
 Edges = list[int]
-"""Where each span starts and stops, in turn, counted in characters."""
+"""Where each span starts and stops, in turn: given in characters, and used in bytes."""
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -23,31 +23,27 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 def masked_tokens(
     encoder: Encoder | ByteEncoder, texts: Sequence[str], edges: Sequence[Edges]
 ) -> tuple[Tokens, Flags]:
-    if isinstance(encoder, Encoder) and not _spelling(encoder).is_usable:
-        found = [_by_offsets(encoder, *each) for each in zip(texts, edges, strict=True)]
+    array = text_array(list(texts))
+    offsets, data = utf8_of(array)
+    utf8s = [data[start:stop] for start, stop in pairwise(offsets)]
+    edges = list(map(_in_bytes, texts, edges))
+    if isinstance(encoder, Encoder) and not _spelling(encoder).is_usable and texts:
+        found = [_by_offsets(encoder, utf8s[row], edges[row], row) for row in range(len(texts))]
         ids, masks = zip(*found, strict=True)
         tokens = Tokens(np.array([len(each) for each in ids]), np.concatenate(ids))
         return tokens, np.concatenate(masks)
-    array = text_array(list(texts))
-    tokens, (offsets, data) = encode_in_pieces(encoder, array), utf8_of(array)
-    parts = []
-    bounds = zip(pairwise(offsets), pairwise(arrays.offsets_of(tokens.lengths)), strict=True)
-    for text, its_edges, (in_data, in_ids) in zip(texts, edges, bounds, strict=True):
-        utf8, its_ids = data[slice(*in_data)], tokens.ids[slice(*in_ids)]
-        parts.append(_mask(encoder, text, its_edges, utf8, its_ids))
+    tokens, parts = encode_in_pieces(encoder, array), [np.zeros(0, bool)]
+    for row, (start, stop) in enumerate(pairwise(arrays.offsets_of(tokens.lengths))):
+        parts.append(_mask(encoder, utf8s[row], edges[row], tokens.ids[start:stop], row))
     return tokens, np.concatenate(parts)
 
 
-def _mask(
-    encoder: Encoder | ByteEncoder, text: str, edges: Edges, utf8: Array, ids: Array
-) -> Flags:
+def _mask(encoder: Encoder | ByteEncoder, utf8: Array, edges: Edges, ids: Array, row: int) -> Flags:
     if isinstance(encoder, ByteEncoder):
-        places = np.arange(len(utf8) + 1)
-    elif (found := _spelling(encoder).places(ids, utf8)) is not None:
-        places = found
-    else:
-        return _by_offsets(encoder, text, edges)[1]
-    return _overlapping(places[:-1], places[1:], _in_bytes(text, edges))
+        return np.repeat(np.arange(len(edges) + 1) % 2 == 1, np.diff([0, *edges, len(utf8)]))
+    if (places := _spelling(encoder).places(ids, utf8)) is None:
+        return _by_offsets(encoder, utf8, edges, row)[1]
+    return _overlapping(places[:-1], places[1:], edges)
 
 
 class _Spelling:
@@ -97,10 +93,18 @@ def _byte_letters() -> dict[str, int]:
     return {chr(byte): byte for byte in plain} | {chr(256 + n): b for n, b in enumerate(others)}
 
 
-def _by_offsets(encoder: Encoder, text: str, edges: Edges) -> tuple[Array, Flags]:
-    encoding = encoder.reference.encode(text, add_special_tokens=False)
-    starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-    return np.array(encoding.ids, np.uint32), _overlapping(starts, stops, edges)
+def _by_offsets(encoder: Encoder, utf8: Array, edges: Edges, row: int) -> tuple[Array, Flags]:
+    """The slow way to a text's ids and mask: the reference says where each token lies."""
+    ids, masks = [], []
+    for piece in pieces_of(encoder, utf8.data, row):
+        data = utf8[piece.start : piece.stop]
+        encoding = encoder.reference.encode(str(data.data, "utf-8"), add_special_tokens=False)
+        characters = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data)) + piece.start
+        offsets = np.array(encoding.offsets[piece.skipped :], np.int64).reshape(-1, 2)
+        starts, stops = characters[offsets].T
+        ids.append(np.array(encoding.ids[piece.skipped :], np.uint32))
+        masks.append(_overlapping(starts, stops, edges))
+    return np.concatenate(ids), np.concatenate(masks)
 
 
 def _in_bytes(text: str, edges: Edges) -> Edges:

@@ -17,13 +17,15 @@ from jinja2 import ext, meta, nodes, sandbox
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
-from shardfmt.converters.tokens.chat.turns import Chat, Turn, content_as_parts
+from shardfmt.converters.tokens.chat.turns import Chat, Turn
 from shardfmt.errors import RecordError, UsageError
 
 _NOTES = "__notes__"
 
 
 class Span(NamedTuple):
+    """A stretch of a template's text, and the turn that the template was at as it wrote it."""
+
     start: int
     stop: int
     turn: Turn
@@ -35,24 +37,28 @@ class Rendered(NamedTuple):
     """What each pass of a loop over the turns wrote."""
     tagged: list[Span]
     """What stands between generation tags."""
+    asides: list[Span]
+    """What was written for one turn during another's pass, as Gemma 4 writes tools' results."""
 
 
 @dataclass(frozen=True)
 class Template:
     source: str
-    tokens: tuple[tuple[str, Any], ...]
-    """The special tokens that it may use, such as `eos_token`."""
+    variables_json: str
+    """The special tokens, such as `eos_token`, and the user's own variables."""
     now: datetime.datetime
-    needs_parts: bool = False
-    """It reads content only as a list of parts, as LLaVA's does."""
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        return {"strftime_now": self.now.strftime, **json.loads(self.variables_json)}
 
     def render(self, chat: Chat, *, prompt: bool = False) -> Rendered:
+        """`prompt` asks for the generation prompt. Raises `RecordError`."""
         notes, compiled = _Notes(), _compile(self.source)
-        turns = list(map(content_as_parts, chat.turns)) if self.needs_parts else chat.turns
-        given = {"messages": turns, "tools": chat.tools, "documents": None, _NOTES: notes}
+        given = {"messages": chat.turns, "tools": chat.tools, "documents": chat.documents}
         try:
             for piece in compiled.generate(
-                self.tokens, **given, add_generation_prompt=prompt, strftime_now=self.now.strftime
+                self.variables | {_NOTES: notes}, **given, add_generation_prompt=prompt
             ):
                 notes.pieces.append(piece)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -60,7 +66,7 @@ class Template:
                 f"is refused by the chat template: {str(error).rstrip('.')}. "
                 "Fix the record, or pass another --chat-template (chat_template=)."
             ) from None
-        return notes.rendered(dict(zip(map(id, turns), chat.turns, strict=True)))
+        return notes.rendered()
 
 
 def variables_of(source: str, name: str) -> set[str]:
@@ -76,44 +82,47 @@ def variables_of(source: str, name: str) -> set[str]:
 
 @dataclass
 class _Notes:
-    """Places are counted in pieces of output until the end."""
+    """Where a template is as it runs. Places are counted in pieces of output until the end."""
 
     pieces: list[str] = field(default_factory=list)
     turns: list[Span] = field(default_factory=list)
     tagged: list[Span] = field(default_factory=list)
-    loop: int | None = None
-    turn: Turn = field(default_factory=dict)
-    turn_start: int = 0
-    tag_start: int = 0
+    asides: list[Span] = field(default_factory=list)
+    passes: list[tuple[int, int, Turn]] = field(default_factory=list)
+    """The loop, start and turn of the current pass over a turn, and then of an aside in it."""
+    tag_starts: list[int] = field(default_factory=list)
 
     def enter(self, loop: int, item: Any) -> None:
+        """A loop starts a pass with this item."""
         self.leave(loop)
-        if self.loop is None and type(item) is dict and "role" in item:
-            self.loop, self.turn, self.turn_start = loop, item, len(self.pieces)
+        if len(self.passes) < 2 and type(item) is dict and "role" in item:
+            self.passes.append((loop, len(self.pieces), item))
+
+    def pick(self, loop: int, item: Any) -> None:
+        """A pass of a loop takes this item from a list."""
+        if len(self.passes) == 1 and self.passes[0][0] != loop:
+            self.enter(loop, item)
 
     def leave(self, loop: int) -> None:
-        if loop == self.loop:
-            self.turns.append(Span(self.turn_start, len(self.pieces), self.turn))
-            self.loop, self.turn = None, {}
+        if self.passes and self.passes[-1][0] == loop:
+            _, start, turn = self.passes.pop()
+            (self.asides if self.passes else self.turns).append(Span(start, len(self.pieces), turn))
 
     def open_tag(self) -> None:
-        self.tag_start = len(self.pieces)
+        self.tag_starts.append(len(self.pieces))
 
     def close_tag(self) -> None:
-        self.tagged.append(Span(self.tag_start, len(self.pieces), self.turn))
+        start, turn = self.tag_starts.pop(), self.passes[0][2] if self.passes else {}
+        if not self.tag_starts:
+            self.tagged.append(Span(start, len(self.pieces), turn))
 
-    def rendered(self, originals: dict[int, Turn]) -> Rendered:
-        """`originals` are the chat's own turns, by the ids of those that the template was given."""
+    def rendered(self) -> Rendered:
         at = [0, *accumulate(map(len, self.pieces))]
-        turns, tagged = (
-            [
-                Span(at[start], at[stop], originals.get(id(turn), turn))
-                for start, stop, turn in spans
-                if at[start] < at[stop]
-            ]
-            for spans in (self.turns, self.tagged)
+        spans = (
+            [Span(at[start], at[stop], turn) for start, stop, turn in noted if at[start] < at[stop]]
+            for noted in (self.turns, self.tagged, self.asides)
         )
-        return Rendered("".join(self.pieces), turns, tagged)
+        return Rendered("".join(self.pieces), *spans)
 
 
 def _note(method: str, *arguments: nodes.Expr) -> nodes.Node:
@@ -123,13 +132,24 @@ def _note(method: str, *arguments: nodes.Expr) -> nodes.Node:
 
 
 class _NoteLoops(NodeTransformer):
+    """Adds the notes about loops to a syntax tree."""
+
+    def __init__(self) -> None:
+        self._loops: list[nodes.Const] = []
+
     def visit_For(self, node: nodes.For) -> list[nodes.Node]:
+        self._loops.append(nodes.Const(id(node)))
         self.generic_visit(node)
-        if not isinstance(node.target, nodes.Name):
-            return [node]
-        loop = nodes.Const(id(node))
-        node.body.insert(0, _note("enter", loop, nodes.Name(node.target.name, "load")))
+        loop, item = self._loops.pop(), node.target
+        given = nodes.Name(item.name, "load") if isinstance(item, nodes.Name) else nodes.Const(None)
+        node.body.insert(0, _note("enter", loop, given))
         return [node, _note("leave", loop)]
+
+    def visit_Assign(self, node: nodes.Assign) -> list[nodes.Node]:
+        is_pick = isinstance(node.node, nodes.Getitem) and len(self._loops) > 1
+        if not (is_pick and isinstance(node.target, nodes.Name)):
+            return [node]
+        return [node, _note("pick", self._loops[-1], nodes.Name(node.target.name, "load"))]
 
 
 class _GenerationTags(ext.Extension):
@@ -157,7 +177,7 @@ def _environment() -> jinja2.Environment:
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, ext.loopcontrols]
     )
-    for method in ("enter", "leave", "open_tag", "close_tag"):
+    for method in ("enter", "pick", "leave", "open_tag", "close_tag"):
         environment.filters[_NOTES + method] = getattr(_Notes, method)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise

@@ -1,0 +1,191 @@
+"""The one check: does the text that a template writes hold all that the record says?
+
+It has two halves. `best_fit` renders the chat's stand-in in one form after another, until the
+template loses and garbles nothing, or as little as it can. `missing_from` then looks for each
+passage in the real chat's text, since a template may also treat some values specially.
+"""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from shardfmt.converters.findings import Finding
+from shardfmt.converters.tokens.chat.forms import Form, all_forms, plainest_form
+from shardfmt.converters.tokens.chat.parts import has_parts, media_in
+from shardfmt.converters.tokens.chat.stand_in import Passage, StandIn
+from shardfmt.converters.tokens.chat.template import Rendered, Template
+from shardfmt.converters.tokens.chat.turns import Chat, function_of, parsed
+from shardfmt.errors import RecordError
+
+_ADVICE = (
+    "Look with `shardfmt cat --decode`. To keep it, pass another --chat-template "
+    "(chat_template=), such as chatml."
+)
+LEFT_OUT = {
+    "text": Finding("with a turn's text that the chat template leaves out or changes", _ADVICE),
+    "reasoning": Finding(
+        "with reasoning that the chat template leaves out",
+        "Many templates keep it only after the last question. To train on all of it, split such "
+        "chats after each reply, or pass another --chat-template (chat_template=).",
+    ),
+    "call": Finding("with a tool call that the chat template leaves out or changes", _ADVICE),
+    "tool": Finding("with tools that the chat template leaves out, whole or in part", _ADVICE),
+    "document": Finding(
+        "with documents that the chat template leaves out",
+        "Pass a --chat-template (chat_template=) that writes them, or put them in a turn with "
+        "--map (map=).",
+    ),
+}
+"""By the kind of passage."""
+GARBLED = Finding(
+    "with content or a call's arguments that the chat template writes as Python or quoted JSON",
+    "Look with `shardfmt cat --decode`, and consider another --chat-template (chat_template=).",
+)
+
+_HEAD = 48  # Searching for a text's start, and comparing the rest, is far faster for long texts.
+
+
+class Fit(NamedTuple):
+    """What a template makes of a stand-in in one form."""
+
+    stand_in: StandIn
+    form: Form
+    chat: Chat
+    """The stand-in's chat in that form."""
+    rendered: Rendered
+    lost: frozenset[int]
+    """The numbers of the passages that are not in the text."""
+    garbled: int
+    """How many lists and objects are in the text as something that no model should write."""
+
+
+def best_fit(template: Template, stand_in: StandIn) -> Fit:
+    """Raises the template's `RecordError` if it takes the chat in no form."""
+    fits, tried = [], []
+    for form in all_forms():
+        if (chat := form.of(stand_in.chat)) in tried:
+            continue
+        tried.append(chat)
+        with suppress(RecordError):
+            fits.append(_fit(template, stand_in, form))
+            if _cannot_be_bettered(fits[-1]):
+                break
+    if not fits:
+        _refuse_media(stand_in.chat)
+        return _fit(template, stand_in, plainest_form())
+    best = min(fits, key=lambda fit: len(fit.lost) + fit.garbled)
+    # A template that copies JSON text into place gets the record's own, with its own spacing.
+    as_given = best.form._replace(arguments=None)
+    if as_given.of(stand_in.chat) == best.chat:
+        return best._replace(form=as_given)
+    with suppress(RecordError):
+        fit = _fit(template, stand_in, as_given)
+        if _squeezed(fit.rendered.text) == _squeezed(best.rendered.text):
+            return fit
+    return best
+
+
+def missing_from(text: str, passages: Iterable[Passage]) -> set[Finding]:
+    """What to report of the passages that a chat's text lacks."""
+    search = _Search(text)
+    return {LEFT_OUT[each.kind] for each in passages if not search.has(each.kind, each.value)}
+
+
+def _fit(template: Template, stand_in: StandIn, form: Form) -> Fit:
+    chat = form.of(stand_in.chat)
+    rendered = template.render(chat)
+    shown = {marker.number for marker in stand_in.markers_in(rendered.text)}
+    lost = frozenset(range(len(stand_in.passages))) - shown
+    text = _squeezed(rendered.text)
+    # A garbled value counts for more than its passages, which are better left out.
+    garbled = sum(
+        1 + len(list(stand_in.markers_in(each))) for each in _garblings(chat) if each in text
+    )
+    return Fit(stand_in, form, chat, rendered, lost, garbled)
+
+
+def _refuse_media(chat: Chat) -> None:
+    for number, turn in enumerate(chat.turns, 1):
+        for part in media_in(turn):
+            kind = part.get("type") if type(part) is dict else type(part).__name__
+            raise RecordError(
+                f"is refused by the chat template, and in turn {number} a part is of type "
+                f"{kind!r:.60}, which is not text. Remove the part, or pass another "
+                "--chat-template (chat_template=)."
+            )
+
+
+def _garblings(chat: Chat) -> Iterator[str]:
+    """How the chat's lists and objects would look if a template mistook their type."""
+    for turn in chat.turns:
+        content = turn.get("content")
+        if content and isinstance(content, list | dict):
+            yield _squeezed(repr(content))
+            if has_parts(turn):
+                yield _squeezed(json.dumps(content, ensure_ascii=False, default=str))
+        for call in turn.get("tool_calls", ()):
+            arguments = function_of(call).get("arguments")
+            if isinstance(value := parsed(arguments), list | dict) and value:
+                yield _squeezed(repr(arguments))
+                if isinstance(arguments, str):
+                    yield _squeezed(json.dumps(arguments, ensure_ascii=False))
+
+
+def _cannot_be_bettered(fit: Fit) -> bool:
+    """Templates leave reasoning out on purpose. Only that in a part may need another form."""
+    lost = (fit.stand_in.passages[number] for number in fit.lost)
+    return not fit.garbled and all(
+        each.kind == "reasoning" and not has_parts(fit.chat.turns[each.turn or 0]) for each in lost
+    )
+
+
+class _Search:
+    """Finds values in a text, however a template has spaced or escaped them."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._place = text, 0
+
+    def has(self, kind: str, value: Any) -> bool:
+        if type(value) is str and self._has_text(value):
+            return True
+        value = parsed(value)
+        if not isinstance(value, list | dict):
+            return value is None or type(value) is bool or self._has_text(str(value))
+        return all(self.has(kind, each) for each in _to_be_seen(kind, value))
+
+    def _has_text(self, value: str) -> bool:
+        value = value.strip()
+        # Passages mostly come in order, so the search starts where the last one ended.
+        start = self._text.find(value[:_HEAD], self._place)
+        if start >= 0 and self._text.startswith(value, start):
+            self._place = start + len(value)
+            return True
+        if value in self._text:
+            return True
+        quoted = json.dumps(value, ensure_ascii=False), json.dumps(value), repr(value)
+        spellings = value, *(each[1:-1] for each in quoted)
+        return any(_squeezed(each) in self._squeezed for each in spellings)
+
+    @functools.cached_property
+    def _squeezed(self) -> str:
+        return _squeezed(self._text)
+
+
+def _to_be_seen(kind: str, value: list[Any] | dict[str, Any]) -> Iterable[Any]:
+    """The items of a list or object that say something, as opposed to giving it structure."""
+    if isinstance(value, list):
+        return value
+    if kind == "call":
+        return [*value, *value.values()]
+    if kind == "tool":
+        named = [value[key] for key in ("name", "description") if type(value.get(key)) is str]
+        return named + [each for each in value.values() if type(each) is dict]
+    if kind == "document":
+        return sorted((each for each in value.values() if type(each) is str), key=len)[-1:]
+    return [each for key, each in value.items() if key not in ("type", "id", "signature")]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
