@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardfmt import options as checks
+from shardfmt.converters.formats import REGISTRY
 from shardfmt.converters.run.schema import schema_of
 from shardfmt.converters.user_code import function_of
 from shardfmt.errors import UsageError
@@ -19,7 +20,6 @@ from shardfmt.write.intent import Intent
 from shardfmt.write.samples import id_field_names
 from shardfmt.write.shards import SHARD_SIZE, shard_size_of
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar", "mds")
 TEXT_UNITS = ("line", "paragraph", "file")
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
@@ -166,7 +166,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "add_eos": _flag,
     "chat_field": _one_field,
     "train_on": functools.partial(checks.choice, allowed=["assistant", "all"]),
-    "format": functools.partial(checks.choice, allowed=FORMATS),
+    "format": lambda name, value: checks.choice(name, value, list(REGISTRY)),
     "header": _flag,
     "column_names": _column_names,
     "delimiter": _delimiter,

@@ -127,6 +127,3 @@ def _files_below(top: str, output: Path | None) -> Iterator[str]:
         for name in sorted(names):
             if not name.startswith(".") and os.path.isfile(path := os.path.join(folder, name)):
                 yield path
-
-
-Watched = BuilderFiles

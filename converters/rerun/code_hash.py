@@ -35,6 +35,7 @@ from shardfmt.converters.rerun.bytecode import (
 )
 from shardfmt.converters.rerun.user_modules import imported, is_users_module, modules_of, sources
 from shardfmt.converters.user_code import is_users_file
+from shardfmt.read.dataset import Dataset
 from shardfmt.write.snapshot import as_numpy, is_array
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
@@ -64,6 +65,8 @@ class Code:
     """Whether the second covers values of the user's, and not just more exact names."""
     opaque: frozenset[str] = frozenset()
     """The types of the objects whose content neither covers."""
+    holds_dataset: bool = False
+    """Whether an open `Dataset` is among the values."""
 
     @classmethod
     def joined(cls, parts: Sequence["Code"]) -> "Code":
@@ -72,6 +75,7 @@ class Code:
             code_digest([part.further for part in parts]),
             any(part.has_further_values for part in parts),
             frozenset().union(*(part.opaque for part in parts)),
+            any(part.holds_dataset for part in parts),
         )
 
 
@@ -82,7 +86,13 @@ def code_of(*values: Any) -> Code:
     while walk.set_aside and len(rounds) < _MOST_ROUNDS:
         further, walk.set_aside = walk.set_aside, []
         rounds.append(walk.digest_of(further))
-    return Code(first, code_digest(rounds), walk.has_further_values, frozenset(walk.opaque))
+    return Code(
+        first,
+        code_digest(rounds),
+        walk.has_further_values,
+        frozenset(walk.opaque),
+        walk.holds_dataset,
+    )
 
 
 def code_digest(*values: Any) -> str:
@@ -110,7 +120,7 @@ class _Walk:
     def __init__(self, depth: int = 0) -> None:
         self.set_aside: list[Any] = []
         """For the second digest."""
-        self.has_further_values = False
+        self.has_further_values = self.holds_dataset = False
         self.opaque: set[str] = set()
         self.state: set[str] = set()
         self._names: set[str] = set()
@@ -183,9 +193,10 @@ class _Walk:
             # A subclass may have methods, attributes, names for its items, or a default.
             attributes = getattr(value, "__dict__", None) or None
             factory = getattr(type(value), "default_factory", None) and value.default_factory
-            self.set_aside.append(type(value))
-            self._also(*filter(None, [attributes, factory]))
-            self.has_further_values |= _is_users_class(type(value))
+            self.set_aside += [type(value), attributes, factory]
+            self.has_further_values |= _is_users_class(type(value)) or isinstance(
+                factory, FunctionType
+            )
         if isinstance(value, dict):
             return itertools.chain.from_iterable(value.items())
         if isinstance(value, list | tuple):
@@ -200,6 +211,7 @@ class _Walk:
         return [digest for digest, _ in walks]
 
     def _object_parts(self, value: Any) -> Iterable[Any]:
+        self.holds_dataset |= isinstance(value, Dataset)
         if isinstance(value, property):
             return [value.fget]
         if hasattr(value, "__wrapped__"):  # As static methods and cached functions have.

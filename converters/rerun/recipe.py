@@ -42,9 +42,7 @@ class Recipe:
         self._inputs, self._options = inputs, options
         self._sources = [source for each in inputs.values() for source in each]
         self._generated = [source for source in self._sources if isinstance(source, Generated)]
-        for each in self._generated:
-            vars(each).setdefault("files", getattr(each, "watched", None))
-        self.source_names = [str(getattr(source, "name", "")) for source in self._sources]
+        self.source_names = [source.name for source in self._sources]
         self.input = InputHash(inputs)
         self._code = self._users_code()
         given = settings_of(options, {name: code.digest for name, code in self._code.items()})
@@ -108,6 +106,7 @@ class Recipe:
             if ours.get(name) != theirs.get(name)
             or (made.revision and self._further.get(name) != made.code.get(name))
         ]
+        changed = [name for name in changed if name not in self._incomparable(made)]
         is_as_asked = self._tokens_asked is not None and self._tokens_asked == made.tokens_asked
         if not is_as_asked and self.tokens != made.tokens:
             changed.append("tokenizer")
@@ -127,7 +126,7 @@ class Recipe:
 
     def doubts(self, made: Conversion, manifest: Manifest, location: str) -> Iterator[str]:
         """The warnings for a call that takes the conversion `made` for its own."""
-        if not made.revision and (corrected := list(self._corrected_since_release(manifest))):
+        if not made.revision and (corrected := list(self._corrected_since_release(made, manifest))):
             yield (
                 f"{location} was made by an earlier release, which {', and '.join(corrected)}. It "
                 "is kept as it is. Pass --overwrite (overwrite=True) to convert it again."
@@ -149,16 +148,21 @@ class Recipe:
         }
         if self._generated:
             found["builder"] = Code.joined(
-                [
-                    Code(each.identity, "0" * 32)
-                    if each.identity
-                    else code_of(None if is_named else each.code, each.units)
-                    for each in self._generated
-                ]
+                [code_of(None if is_named else each.code, each.units) for each in self._generated]
             )
         return found
 
-    def _corrected_since_release(self, manifest: Manifest) -> Iterator[str]:
+    def _incomparable(self, made: Conversion) -> list[str]:
+        """The code that holds an open dataset, which revision 0 hashed by its private parts."""
+        return [
+            name
+            for name, code in self._code.items()
+            if code.holds_dataset
+            and not made.revision
+            and made.settings.get(name) not in (None, code.digest)
+        ]
+
+    def _corrected_since_release(self, made: Conversion, manifest: Manifest) -> Iterator[str]:
         """What revision 0 could get wrong in this call."""
         if self._options.chat_field is not None:
             yield "could drop or mislabel parts of a chat under its chat template"
@@ -167,7 +171,9 @@ class Recipe:
         if b"arrow.json" in manifest.schema:
             yield "stored a JSON column as text"
         for name, code in self._code.items():
-            if code.has_further_values:
+            if name in self._incomparable(made):
+                yield f"noted {_CODE[name]} in a way that can no longer be compared"
+            elif code.has_further_values:
                 yield f"would have missed a change in some values that {_CODE[name]} uses"
 
 

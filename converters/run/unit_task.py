@@ -66,7 +66,7 @@ class _UnitConversion:
             for chunk, before, after in self._chunks():
                 if self._unit.records is None:  # A slice's unit has done this already.
                     self._set_aside(chunk.bad)
-                    for finding, place, times in getattr(chunk, "findings", ()):
+                    for finding, place, times in chunk.findings:
                         self._tally.add(finding, times, functools.partial(str, place))
                 self._convert(chunk, before, after)
             bad_rows = self._bad_rows.publish()

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from shardfmt.cli.arguments import Append, NewVersion, Out, Overwrite
 from shardfmt.cli.display import progress_bar, say
+from shardfmt.converters.formats import REGISTRY
 from shardfmt.errors import StorageError, UsageError
 
 
@@ -73,7 +74,7 @@ def convert(
     ] = "assistant",
     format: Annotated[
         str | None,
-        Option(metavar="NAME", help="jsonl, json, csv, tsv, text, parquet, arrow, tar or mds."),
+        Option(metavar="NAME", help=f"One of {', '.join(REGISTRY)}."),
     ] = None,
     header: Annotated[
         bool | None, Option("--header/--no-header", help="Whether a CSV file's first row is names.")

@@ -29,6 +29,7 @@ WARNINGS = {
     "bad-rows": "1 bad row was set aside",
     "chat-": "earlier release, which could drop or mislabel parts of a chat",
     "code-arguments": "earlier release, which would have missed a change",
+    "code-dataset": "earlier release, which noted the map function in a way",
     "code-wrapper": "earlier release, which would have missed a change",
 }
 
@@ -36,6 +37,7 @@ WARNINGS = {
 @pytest.fixture(autouse=True)
 def among_the_inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(GOLDEN / "inputs", tmp_path / "inputs"))
+    shutil.copytree(GOLDEN / "made/table", tmp_path / "made/table")
     monkeypatch.setattr(sys, "path", [*sys.path])
 
 

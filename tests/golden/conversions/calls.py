@@ -65,6 +65,11 @@ class Lines(shardfmt.Builder):
             yield from ({"line": line} for line in lines)
 
 
+def _looking_up():
+    other = shardfmt.open("../made/table")
+    return lambda record: record | {"other": other[0]["n"]}
+
+
 def _rows():
     import datasets
 
@@ -120,6 +125,7 @@ CALLS = {
     "code-wrapper": lambda: [
         ("a.jsonl", {"map": functools.update_wrapper(functools.partial(cut, length=7), cut)})
     ],
+    "code-dataset": lambda: [("a.jsonl", {"map": _looking_up()})],
     "datasets-rows": lambda: [(_rows(), {})],
     "datasets-stream": lambda: [(_stream(), {})],
 }
