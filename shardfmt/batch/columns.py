@@ -1,125 +1,154 @@
-"""Which columns a layout reads, and which keys it builds from them."""
+"""Sorting a dataset's columns by what they are to its tokens, from its metadata alone."""
 
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 from pyarrow import types as pt
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format.types import LOSS_MASK, with_large_offsets
+from shardfmt.format import labels
+from shardfmt.format.labels import LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format.types import LOSS_MASK
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
 
-IGNORE = -100
-"""The label that torch's losses leave out."""
-
-BUILT = ("input_ids", "attention_mask", "position_ids", "labels")
-TARGETS = ("labels", "label")
+BUILT = ("input_ids", PADDING, POSITIONS, LABELS)
+"""The keys that a layout builds. A stored column of such a name is never passed on as it is."""
 
 _USUAL_NAMES = ("input_ids", "tokens", "token_ids")
 
 
 @dataclass(frozen=True)
 class TokenColumns:
+    """The columns of one dataset that a layout reads.
+
+    The user's `columns` choose what is delivered. What a record says about its labels and bounds
+    holds whatever they choose, unless the layout is told to `ignore` it.
+    """
+
+    reader: Reader
     tokens: str
-    paired: tuple[str, ...]
-    """Other columns with a value for each token."""
+    alongside: tuple[str, ...]
+    """Chosen columns with a value for each token, which go to the batch as they are."""
     others: tuple[str, ...]
-    keys: tuple[str, ...]
+    """Chosen columns that have a value for each sample, or lists with lengths of their own."""
+    masks: tuple[str, ...]
+    """The masks that say which tokens to train on."""
+    stated: tuple[str, ...]
+    """The per-token columns among `labels`, `attention_mask`, `position_ids` and `seq_idx`."""
+    sequences: tuple[str, ...]
+    """The columns with the lengths or offsets of the sequences in each sample."""
+    has_own_labels: bool
+    """Whether `labels` are lists that do not pair with the tokens, as a translation's don't."""
     pad_id: int
-    special_id: int
+    filler_id: int
     """The one token of a filler row."""
 
     @property
-    def alongside(self) -> tuple[str, ...]:
-        """The paired columns that go to the batch as they are."""
-        return tuple(name for name in self.paired if name not in (*BUILT, LOSS_MASK))
+    def states_labels(self) -> bool:
+        return bool(self.masks) or LABELS in self.stated
+
+    @property
+    def per_token(self) -> tuple[str, ...]:
+        """All the columns to read that pair with the tokens, and the tokens."""
+        return tuple(dict.fromkeys([self.tokens, *self.alongside, *self.masks, *self.stated]))
+
+    @property
+    def per_sample(self) -> tuple[str, ...]:
+        """All the other columns to read."""
+        return tuple(dict.fromkeys([*self.others, *self.sequences]))
+
+    def for_keys(self, keys: tuple[str, ...], others: tuple[str, ...]) -> "TokenColumns":
+        """Only what it takes to build these keys and to deliver these `others`."""
+        needed = replace(self, others=others)
+        if LABELS not in keys or LABELS in others:
+            stated = tuple(name for name in self.stated if name != LABELS)
+            needed = replace(needed, masks=(), stated=stated)
+        return replace(needed, stated=(), sequences=()) if keys == ("input_ids",) else needed
+
+    def mismatch(self, name: str) -> str:
+        """Why a column does not pair with the tokens, for a message."""
+        if name not in self.reader.manifest.lists:
+            return "it is no list of numbers"
+        return _first_difference(self.reader, name, self.tokens)[0]
+
+    def pairs(self, name: str) -> bool:
+        return _pairs(self.reader, name, self.tokens)
 
 
 def token_columns(
-    reader: Reader, layout: Pack | Pad, columns: Iterable[str] | None
+    reader: Reader, layout: Pack | Pad, chosen: tuple[str, ...], is_named: bool
 ) -> TokenColumns:
-    manifest, tokens = reader.manifest, _token_column(reader, layout)
-    chosen = [name for name in reader.chosen_columns(columns) if name not in (tokens, LOSS_MASK)]
-    has_mask = LOSS_MASK in manifest.lists
-    paired = [n for n in chosen if n in manifest.lists and manifest.same_lengths(n, tokens)]
-    others = [n for n in chosen if n not in paired and (columns is not None or n in TARGETS)]
-    if isinstance(layout, Pack):
-        keys = layout.keys or ("input_ids", "position_ids", "labels")
-        if columns is None:
-            others = [
-                name
-                for name in others
-                if name == "labels" and name in keys and name in manifest.lists
-            ]
-        if others:
-            name, usable = others[0], [tokens, *paired]
-            fault = (
-                _difference(reader, name, tokens)[0] if name in manifest.lists else "it is no list"
-            )
+    """`chosen` are the columns to deliver, which the user has named or else are all of them."""
+    tokens, lists = _token_column(reader, layout), reader.manifest.lists
+    present = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
+    chosen = tuple(name for name in chosen if name not in (tokens, LOSS_MASK))
+    paired = [name for name in lists if _pairs(reader, name, tokens)]
+    masks = [n for n in present if n == layout.loss_mask or (n in labels.MASKS and n in lists)]
+    stated = (LABELS, PADDING, POSITIONS, labels.SEQUENCE_NUMBERS)
+    sequences = (labels.SEQUENCE_LENGTHS, labels.SEQUENCE_OFFSETS)
+    others = (name for name in chosen if name not in paired and (is_named or name in TARGETS))
+    tokenizer = reader.manifest.tokenizer
+    pad_id = layout.pad_id if layout.pad_id is not None else tokenizer.pad_id if tokenizer else 0
+    return TokenColumns(
+        reader=reader,
+        tokens=tokens,
+        alongside=tuple(name for name in chosen if name in paired and name not in BUILT),
+        others=tuple(name for name in others if name in present or name not in BUILT),
+        masks=tuple(masks),
+        stated=tuple(name for name in stated if name in present and name in paired),
+        sequences=tuple(name for name in sequences if name in present and name in lists),
+        has_own_labels=LABELS in present and LABELS in lists and LABELS not in paired,
+        pad_id=pad_id,
+        filler_id=tokenizer.eos_id if tokenizer else pad_id,
+    )
+
+
+def check_columns(columns: TokenColumns, layout: Pack | Pad, chosen: tuple[str, ...]) -> None:
+    """Refuse what cannot become a tensor, and warn of a column that does not pair."""
+    read = (*columns.per_token, *columns.per_sample)
+    reader, where = columns.reader, columns.reader.store.location
+    for name in columns.masks:
+        if not columns.pairs(name):
             raise UsageError(
-                f"{name!r} in {reader.store.location} cannot be packed beside {tokens!r}: "
-                f"{fault}.\nMend the data, or if it is not needed, pass columns={usable}."
+                f"{name!r} in {where} does not fit {columns.tokens!r}: {columns.mismatch(name)}.\n"
+                "Write the data again with a flag for every token. If it is no mask of these "
+                f"tokens, pass ignore=[{name!r}] to the layout."
             )
-    else:
-        has_labels = has_mask or "labels" in chosen
-        keys = layout.keys or ("input_ids", "attention_mask", *["labels"] * has_labels)
-        others = [
-            name for name in others if name not in BUILT or (name == "labels" and name in keys)
-        ]
-    for name in reader.ragged_columns().intersection(chosen).difference(paired):
-        fault, mostly_pairs = _difference(reader, name, tokens)
-        if mostly_pairs:
-            fate = "padded on its own" if name in others else "left out of the batches"
-            message = f"{name!r} mostly has a value for each token, but {fault}. It is {fate}."
-            warnings.warn(message, stacklevel=2)
-    if has_mask and "labels" in keys:  # Whatever `columns` says, or everything would be trained on.
-        paired.append(_checked_mask(reader, tokens))
-    for name in (tokens, *paired, *others):
-        if name in manifest.lists and manifest.lists[name].null_items:
+    for name in read:
+        if name in reader.manifest.lists and reader.manifest.lists[name].null_items:
             raise UsageError(
-                f"The lists in {name!r} of {reader.store.location} hold nulls, which a tensor "
-                "cannot. Replace them, or leave the column out with columns=."
+                f"The lists in {name!r} of {where} hold nulls, which a tensor cannot. Replace "
+                "them, or leave the column out with columns= and the layout's ignore=."
             )
-    facts = manifest.tokenizer
-    pad_id = layout.pad_id if layout.pad_id is not None else facts.pad_id if facts else 0
-    special_id = facts.eos_id if facts else pad_id
-    return TokenColumns(tokens, tuple(paired), tuple(others), tuple(keys), pad_id, special_id)
+    ragged = reader.ragged_columns()
+    for name in reader.schema.names:
+        if name in layout.ignore or name in columns.sequences or columns.pairs(name):
+            continue
+        if name in (PADDING, POSITIONS) and name != columns.tokens and len(reader):
+            _warn(
+                f"{name!r} in {where} is not obeyed, as it does not fit {columns.tokens!r}: "
+                f"{columns.mismatch(name)}. If that is right, pass ignore=[{name!r}] to the layout."
+            )
+        elif name in chosen and name in ragged:
+            fault, mostly_pairs = _first_difference(reader, name, columns.tokens)
+            if mostly_pairs:
+                fate = "padded on its own" if name in read else "left out of the batches"
+                _warn(f"{name!r} mostly has a value for each token, but {fault}. It is {fate}.")
 
 
-def token_type(reader: Reader, columns: TokenColumns) -> pa.StructType:
-    """The type that a layout reads its columns as."""
-    kinds = dict(zip(reader.schema.names, reader.schema.types, strict=True))
-    if columns.tokens not in reader.manifest.lists:  # No sample has a token.
-        kinds[columns.tokens] = pa.list_(pa.int64())
-    names = (columns.tokens, *columns.paired, *columns.others)
-    return with_large_offsets(pa.struct({name: kinds[name] for name in names}))
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
-def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
-    """A type for values of `dtype` that holds these numbers too."""
-    if dtype.kind == "f":
-        return dtype
-    wider = np.result_type(dtype, *(np.min_scalar_type(number) for number in numbers if number))
-    return np.dtype(np.int64) if wider.kind == "f" else wider
+def _pairs(reader: Reader, name: str, tokens: str) -> bool:
+    """Whether every sample has one value in `name` for each token."""
+    return name in reader.manifest.lists and reader.manifest.same_lengths(name, tokens)
 
 
-def _checked_mask(reader: Reader, tokens: str) -> str:
-    if not reader.manifest.same_lengths(LOSS_MASK, tokens):
-        raise UsageError(
-            f"{LOSS_MASK!r} in {reader.store.location} does not fit {tokens!r}: "
-            f"{_difference(reader, LOSS_MASK, tokens)[0]}.\nWrite the data again with a flag for "
-            "every token, or leave labels out with the layout's keys=."
-        )
-    return LOSS_MASK
-
-
-def _difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:
+def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:
     """Where two columns first differ in length, and whether they mostly agree around there."""
     first = 0
     for part in reader.manifest.lengths:

@@ -1,164 +1,218 @@
 """Batches for `Pad`."""
 
+import copy
 import warnings
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.batch.assembly import Window, spans
-from shardfmt.batch.columns import IGNORE, TARGETS, TokenColumns, holding, token_type
-from shardfmt.batch.pad_grid import PadGrid
-from shardfmt.batch.plain import SampleRows, gather_samples
+from shardfmt.batch.builder import Builder, ragged_columns
+from shardfmt.batch.columns import BUILT, TokenColumns
+from shardfmt.batch.grid import Grid
+from shardfmt.batch.kernel import holding
+from shardfmt.batch.labels import Statements
+from shardfmt.batch.rows import HELD, LENGTH, SAMPLE, START, ByHeld, Held, Rows, spans
+from shardfmt.batch.token_reader import signed
+from shardfmt.batch.tokens import TRAINED, Columns, TokenBuilder
 from shardfmt.format import arrays, types
-from shardfmt.format.arrays import Array, Flags, Ints
+from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.format.gather import gather
+from shardfmt.format.labels import IGNORE, LABELS, PADDING, POSITIONS, TARGETS, is_target
 from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
 from shardfmt.read.reader import Reader
-from shardfmt.read.samples import compact_type
 
-# A few long samples, or a fixed length, can make batches hundreds of times the size of their data.
-_GRID_CELLS = 2**19
-
-Columns = dict[str, Iterator[Any]]
-"""For each key, its value in each batch."""
+# Lists with such names hold no tokens, so the pad token would be a wrong value in them.
+_PADDED_WITH_ZERO = ("mask", "masks", POSITIONS, "token_type_ids")
 
 
-class PadAssembler:
-    """Its rows' facts are the sample's position, and the start and length of the row's tokens."""
+class PadBuilder(TokenBuilder):
+    """Beside the per-token keys, it delivers columns that do not pair with the tokens."""
 
-    def __init__(self, reader: Reader, layout: Pad, columns: TokenColumns) -> None:
-        self._layout, self._columns = layout, columns
-        self._kind = compact_type(reader, token_type(reader, columns))
-        lists = {name: reader.manifest.lists.get(name) for name in columns.others}
-        self._longest = {name: facts.longest for name, facts in lists.items() if facts}
-        self._ragged = reader.ragged_columns()
+    _layout: Pad
+    shares_rows = False
 
-    def rows(self, window: Window) -> SampleRows:
-        samples = gather_samples(window.runs, self._kind)
-        lengths = arrays.split_list(samples.field(self._columns.tokens))[0]
-        arranged = window.arrange(lengths)
-        pieces, order = arranged.pieces, arranged.order
-        picks = pieces.sample[order]
-        starts = arrays.offsets_of(pieces.length)[order] - arrays.offsets_of(lengths)[picks]
-        facts = np.stack([window.indices[picks], starts, pieces.length[order]], axis=1)
-        return SampleRows(samples, picks, facts)
-
-    def batches(
-        self, rows: SampleRows, sizes: list[int], filler: Flags, narrow: bool
-    ) -> Iterator[dict[str, Any]]:
-        samples, counts = rows.compact().samples, np.array(sizes)
-        lengths = np.where(filler, 0, rows.facts[:, 2])
-        widths = self._widths(lengths, counts, self._layout.length)
-        firsts, grids = arrays.offsets_of(counts), (counts * widths).cumsum() // _GRID_CELLS
-        for start, stop in pairwise([*np.unique(grids, return_index=True)[1], len(sizes)]):
-            span, some = slice(firsts[start], firsts[stop]), counts[start:stop]
-            fields = arrays.split_struct(samples[span])
-            grid = PadGrid(lengths[span], some, widths[start:stop])
-            columns = self._per_token(fields, grid, rows.facts[span], filler[span])
-            for name in self._columns.others:
-                columns |= self._other(name, fields[name], some, filler[span])
-            if self._layout.with_index:
-                indices = np.where(filler[span], -1, rows.facts[span, 0])
-                columns[types.INDEX] = _by_batch(indices, some)
-            for values in zip(*columns.values(), strict=True):
-                yield dict(zip(columns, values, strict=False))
-
-    def _per_token(
-        self, fields: dict[str, pa.Array], grid: PadGrid, facts: Ints, filler: Flags
-    ) -> Columns:
-        columns = self._columns
-        starts, lengths = facts[:, 1], np.where(filler, 0, facts[:, 2])
-        stored = arrays.offsets_of(arrays.split_list(fields[columns.tokens])[0])
-        is_whole = stored[-1] == lengths.sum()
-        picks = slice(None) if is_whole else arrays.ranges(stored[:-1] + starts, lengths)
-
-        def items(name: str) -> Array:
-            return arrays.to_numpy(arrays.split_list(fields[name])[1])[picks]
-
-        flat = {name: items(name) for name in (columns.tokens, *columns.paired)}
-        tokens = grid.spread(flat[columns.tokens], columns.pad_id, columns.special_id)
-        mask = grid.spread(flat["attention_mask"], 0) if "attention_mask" in flat else grid.real
-        cells = {"input_ids": tokens, "attention_mask": mask.astype(np.uint8)}
-        if "position_ids" in columns.keys:
-            is_stored = "position_ids" in flat
-            cells["position_ids"] = (
-                grid.spread(flat["position_ids"], 0) if is_stored else grid.positions()
-            )
-        if "labels" in columns.keys:
-            labels = flat.get("labels", flat[columns.tokens])
-            labels = labels.astype(holding(labels.dtype, IGNORE))
-            for name in flat.keys() & {"attention_mask", types.LOSS_MASK}:
-                labels[flat[name] == 0] = IGNORE
-            cells["labels"] = grid.spread(labels, IGNORE)
-        # A row with nothing to attend to would give NaN gradients.
-        tokens[grid.row_starts[filler]] = columns.special_id
-        cells["attention_mask"][grid.row_starts[filler]] = 1
-        cells |= {name: grid.spread(flat[name], 0) for name in columns.alongside}
-        return {key: grid.by_batch(cells[key]) for key in (*columns.keys, *columns.alongside)}
-
-    def _other(self, name: str, values: pa.Array, sizes: Ints, filler: Flags) -> Columns:
-        """A column that does not pair with the tokens: one value a row, or lists of their own."""
-        if name in self._longest and name in self._ragged:
-            return self._own_lists(name, values, sizes, filler)
-        if name not in self._longest and (values.null_count or not types.is_number(values.type)):
-            parts = zip(_by_batch(values, sizes), _by_batch(filler, sizes), strict=True)
-            return {name: (self._maybe_numbers(name, *part) for part in parts)}
-        if name in self._longest:
-            flat = arrays.to_numpy(arrays.split_list(values)[1])
-            numbers = flat.reshape(len(values), self._longest[name])
-        else:
-            numbers = arrays.to_numpy(values)
-        return {name: _by_batch(self._marked(name, numbers, filler), sizes)}
-
-    def _maybe_numbers(self, name: str, values: pa.Array, filler: Flags) -> Any:
-        if types.is_number(values.type) and not values.null_count:
-            return self._marked(name, arrays.to_numpy(values), filler)
-        return column_values(values)
-
-    def _marked(self, name: str, values: Array, filler: Flags) -> Array:
-        """`values`, with filler's changed if they are labels."""
-        if name not in TARGETS or not filler.any():
-            return values
-        if values.dtype.kind in "iu" or (self._layout.mark_filler and values.dtype.kind == "f"):
-            values = values.astype(holding(values.dtype, IGNORE))
-            values[filler] = IGNORE
-        elif not self._layout.with_index:
-            warnings.warn(
-                f"A filler row has a copy of a real {name!r}, which will move a loss or a metric. "
-                'Pass Pad(with_index=True) and use shardfmt.real_mask, or pass tail="drop".',
-                stacklevel=2,
-            )
-        return values
-
-    def _own_lists(self, name: str, values: pa.Array, sizes: Ints, filler: Flags) -> Columns:
-        lengths, items = arrays.split_list(values)
-        flat, fixed = arrays.to_numpy(items), self._layout.length
-        # A fixed length asks for the same shape in every batch.
-        width = fixed and max(fixed, int(self._rounded(np.array(self._longest[name]))))
-        grid = PadGrid(lengths, sizes, self._widths(lengths, sizes, width))
-        if name in TARGETS:
-            flat = flat.astype(holding(flat.dtype, IGNORE))
-            flat[filler.repeat(lengths)] = IGNORE
-            return {name: grid.by_batch(grid.spread(flat, IGNORE))}
-        fill = self._columns.pad_id if flat.dtype.kind in "iu" else 0
-        return {
-            name: grid.by_batch(grid.spread(flat, fill)),
-            f"{name}_mask": grid.by_batch(grid.real.view(np.uint8)),
+    def __init__(
+        self, readers: Sequence[Reader], layout: Pad, columns: tuple[str, ...] | None, is_mix: bool
+    ) -> None:
+        super().__init__(readers, layout, columns, is_mix)
+        self._ragged = ragged_columns(readers)
+        self._longest = {
+            name: max(reader.longest(name) for reader in readers)
+            for name in self._others
+            if all(name in reader.manifest.lists for reader in readers)
         }
+        """The columns of `_others` that are lists of numbers in every source."""
+        targets = [name for name in self._others if name in TARGETS]
+        if targets:
+            kinds = [reader.logical_type(name) for reader in self._readers for name in targets]
+            are_integers = all(kind is not None and kind.kind in "iu" for kind in kinds)
+            self.filler_is_ignored = are_integers or layout.mark_filler
+        else:  # Another column, such as start_positions, may be the target, and is a copy.
+            self.filler_is_ignored = LABELS in self._built or not self._others
 
-    def _widths(self, lengths: Ints, sizes: Ints, fixed: int | None) -> Ints:
-        if fixed:
-            return np.full(len(sizes), fixed)
-        return self._rounded(np.maximum.reduceat(lengths, arrays.offsets_of(sizes)[:-1]))
+    def widest(self) -> Builder:
+        layout, widest = self._layout, copy.copy(self)
+        if not layout.length:
+            longest = max(source.reader.longest(source.tokens) for source in self._sources)
+            width = self._rounded(np.array(min(longest, layout.max_length or longest)))
+            widest._layout = replace(layout, length=int(width), max_length=None)
+        return widest
+
+    def _keys_to_build(self, sources: Sequence[TokenColumns]) -> tuple[str, ...]:
+        if self._layout.keys:
+            return tuple(self._layout.keys)
+        if any(source.states_labels for source in sources):
+            return "input_ids", PADDING, LABELS
+        if all(LABELS in source.others for source in sources):
+            return "input_ids", PADDING, LABELS
+        return "input_ids", PADDING
+
+    def _others_of(self, source: TokenColumns, is_named: bool) -> tuple[str, ...]:
+        """Labels that do not pair with the tokens are delivered in place of built ones."""
+        others = [name for name in source.others if name not in BUILT]
+        if LABELS in self._built and (LABELS in source.others or source.has_own_labels):
+            others.append(LABELS)
+        return tuple(others)
+
+    def _widths(self, lengths: Ints, sizes: Ints, least: int = 0) -> Ints:
+        """A fixed length asks for the same shape in every batch, which is at `least` so wide."""
+        if self._layout.length:
+            return np.full(len(sizes), max(self._layout.length, least))
+        return self._rounded(np.maximum.reduceat(lengths, offsets_of(sizes)[:-1]))
 
     def _rounded(self, lengths: Ints) -> Ints:
         step = self._layout.multiple_of
         rounded: Ints = -(-np.maximum(lengths, 1) // step) * step
         return rounded
 
+    def _columns(self, grid: Grid) -> Columns:
+        columns: Columns = dict.fromkeys(self._built, iter(()))  # Their place in the order.
+        for key in (*self._built, *self._alongside):
+            if key not in self._others:
+                columns[key] = self._column(grid, key)
+        if self._others:
+            pieces = ByHeld(grid.held, grid.pieces)
+            structs = [held.values_of(each[:, SAMPLE]) for held, each in pieces.parts]
+            for name in self._others:
+                parts = zip(pieces.parts, structs, strict=True)
+                values = [self._values(name, *part, struct) for part, struct in parts]
+                if name in self._longest:
+                    columns |= self._lists(name, grid, pieces, values)
+                else:
+                    columns[name] = self._single_values(name, grid, pieces, values)
+        return columns | self._indices(grid)
 
-def _by_batch(rows: Array | pa.Array, sizes: Ints) -> Iterator[Any]:
-    return (rows[span] for span in spans(sizes.tolist()))
+    def _bounds(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
+        shows_bounds = POSITIONS in self._built and PADDING not in self._built
+        if len(stated.inner_starts) and not shows_bounds:
+            return (
+                f"sample {stated.index_of(stated.inner_starts[0])} holds several sequences, which "
+                "attend to each other under Pad's attention_mask. Use Pack, which keeps them apart."
+            )
+        if positions is None and (sample := stated.first_unusual_position()) is not None:
+            return (
+                f"sample {sample} has 'position_ids' of its own, which the batches leave out. "
+                "Name them in Pad's keys, or if they do not matter, in its ignore."
+            )
+        return None
+
+    def _lists(self, name: str, grid: Grid, pieces: ByHeld, values: list[pa.Array]) -> Columns:
+        """A column of number lists: a matrix if they are all equally long, and else padded."""
+        found = [
+            (lengths, self._numbers(name, held, items))
+            for held, (lengths, items) in zip(
+                grid.held, map(arrays.split_list, values), strict=True
+            )
+        ]
+        if name not in self._ragged:
+            rows = [items.reshape(len(lengths), self._longest[name]) for lengths, items in found]
+            return {name: self._by_batch(name, pieces.array(rows), grid)}
+        places = grid.pieces.copy()
+        places[:, START] = pieces.array([offsets_of(lengths)[:-1] for lengths, _ in found])
+        places[:, LENGTH] = pieces.array([lengths for lengths, _ in found])
+        origins, dtype = [items for _, items in found], self._types[name]
+        if is_target(name):
+            dtype = dtype if dtype is None or dtype.kind == "f" else None
+            origins, places[grid.filler, HELD] = [*origins, IGNORE], len(origins)
+        own = self._grid_of_lists(name, grid, places, len(origins))
+        if is_target(name):
+            padding: int | list[int] = IGNORE
+        elif dtype is not None or name.endswith(_PADDED_WITH_ZERO):
+            padding = 0
+        else:
+            padding = [self._sources[held.source].pad_id for held in grid.held]
+        columns = {name: own.tensors(origins, padding, dtype)}
+        if name not in TARGETS:
+            columns[f"{name}_mask"] = own.tensors([1] * len(origins), 0)
+        return columns
+
+    def _grid_of_lists(self, name: str, grid: Grid, places: Ints, origins: int) -> Grid:
+        """Lists with lengths of their own are never cut, and filler has a copy of a real one."""
+        count, least = len(places), int(self._rounded(np.array(self._longest[name])))
+        rows = Rows(grid.held[:1] * origins, places, np.arange(count), np.ones(count, np.int64))
+
+        def widths(lengths: Ints, sizes: Ints) -> Ints:
+            return self._widths(lengths, sizes, least)
+
+        return Grid(rows, grid.sizes, np.zeros(count, bool), widths, grid.narrow)
+
+    def _numbers(self, name: str, held: Held, values: pa.Array) -> Array:
+        return signed(self._sources[held.source].reader, name, arrays.to_numpy(values))
+
+    def _values(self, name: str, held: Held, pieces: Ints, struct: pa.StructArray) -> pa.Array:
+        """One column of some rows that are all from one source. `struct` has their `per_sample`."""
+        if name in self._sources[held.source].others:
+            return struct.field(name)
+        # In this source of a mix, the column pairs with the tokens.
+        starts, lengths = pieces[:, START], pieces[:, LENGTH]
+        numbers = gather(held.per_token.get(name, held.per_token["input_ids"]), starts, lengths)
+        if name == LABELS and TRAINED in held.per_token:
+            numbers = numbers.astype(holding(numbers.dtype, IGNORE))
+            numbers[~gather(held.per_token[TRAINED], starts, lengths)] = IGNORE
+        items = arrays.from_numpy(numbers)
+        return arrays.join_list(pa.large_list(items.type), lengths, items, None)
+
+    def _single_values(
+        self, name: str, grid: Grid, pieces: ByHeld, values: list[pa.Array]
+    ) -> Iterator[Any]:
+        """Numbers become an array, unless a batch has a null. Any other values stay a list."""
+        if not all(_holds_numbers(source.reader, name) for source in self._sources):
+            objects = pieces.objects(list(map(column_values, values)))
+            return (objects[span] for span in spans(grid.sizes))
+        numbers = [self._numbers(name, *part) for part in zip(grid.held, values, strict=True)]
+        batches = self._by_batch(name, pieces.array(numbers), grid)
+        if not any(each.null_count for each in values):
+            return batches
+        objects = pieces.objects(list(map(column_values, values)))
+        pairs = zip(batches, (objects[span] for span in spans(grid.sizes)), strict=True)
+        return (exact if None in exact else batch for batch, exact in pairs)
+
+    def _by_batch(self, name: str, values: Array, grid: Grid) -> Iterator[Array]:
+        """A value for each row, cut into batches. Filler's is changed if it is a label."""
+        dtype, filler = self._types[name], grid.filler
+        is_marked = dtype is None or (self._layout.mark_filler and dtype.kind == "f")
+        if dtype is None:
+            dtype = holding(values.dtype, IGNORE) if grid.narrow else np.dtype(np.int64)
+        values = values.astype(dtype)
+        if is_target(name) and filler.any():
+            if is_marked:
+                values[filler] = IGNORE
+            elif not self._layout.with_index:
+                _warn_of_copied_label(name)
+        return (values[span] for span in spans(grid.sizes))
+
+
+def _holds_numbers(reader: Reader, name: str) -> bool:
+    return name in reader.schema.names and types.is_number(reader.schema.field(name).type)
+
+
+def _warn_of_copied_label(name: str) -> None:
+    warnings.warn(
+        f"A filler row has a copy of a real {name!r}, which will move a loss or a metric. "
+        'Pass Pad(with_index=True) and use shardfmt.real_mask, or pass tail="drop".',
+        stacklevel=2,
+    )

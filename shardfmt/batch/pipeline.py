@@ -1,27 +1,49 @@
-"""A dataset or a mix with a layout and an order: all that streaming needs but ranks and torch."""
+"""`Pipeline`: from datasets to batches. It knows neither torch nor which rank is asking."""
 
-from collections.abc import Generator, Iterable
+import functools
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
-from pyarrow import types as pt
+import numpy as np
 
 from shardfmt import options
-from shardfmt.batch.columns import TARGETS
-from shardfmt.batch.source import Source
-from shardfmt.errors import UsageError
+from shardfmt.batch import account
+from shardfmt.batch.blocks import BlockFetcher
+from shardfmt.batch.builder import Builder, ragged_columns
+from shardfmt.batch.pack import PackBuilder
+from shardfmt.batch.pad import PadBuilder
+from shardfmt.batch.plain import PlainBuilder
+from shardfmt.batch.stored_plan import StoredPlan
+from shardfmt.batch.windows import WindowFetcher
 from shardfmt.format.combine import common_tokenizer
 from shardfmt.plan import summary
 from shardfmt.plan.blend import Blend
 from shardfmt.plan.cluster import Share
-from shardfmt.plan.layouts import Layout
+from shardfmt.plan.layouts import Layout, Pack, Pad
 from shardfmt.plan.mix import Mix
-from shardfmt.plan.planner import Order
+from shardfmt.plan.planner import Metadata, Order, Plan
+from shardfmt.plan.rules import rules_of
 from shardfmt.plan.state import Identity
 from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import Activity
 
+# Rows are taken in groups: large enough to hide Python's costs, small enough for the CPU's cache.
+_GROUP_BYTES = 2**22
+
 
 class Pipeline:
+    """A dataset or a mix, with a layout and an order.
+
+    Every batch is made in the same three steps:
+
+    1. The plan, `blend`, says which pieces of which samples make the row at each position.
+    2. A fetcher gets those samples: `stream` by whole windows, `random_access` by single blocks.
+    3. The layout's builder turns the rows into a list of samples, or into a dict of arrays.
+
+    It holds no position, so any number of passes can use it at once.
+    """
+
     def __init__(
         self,
         readers: list[Reader],
@@ -33,87 +55,105 @@ class Pipeline:
         self.is_mix, self.layout, self.readers = mix is not None, layout, readers
         self.names = [reader.store.location for reader in readers]
         common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
-        chosen = options.names("columns", columns)
-        self.sources = [Source(r, layout, order, _own_columns(r, chosen, readers)) for r in readers]
-        self._check_keys(layout)
-        self.keys = self.sources[0].keys
-        plans = [source.plan for source in self.sources]
+        rules = rules_of(layout)
+        self._builder = _builder_for(
+            readers, layout, options.names("columns", columns), self.is_mix
+        )
+        self.keys = self._builder.keys
+        self.filler_is_ignored = self._builder.filler_is_ignored
+        self.stores_positions = self._builder.stores_positions
+
+        self._stored_plans, plans = [], []
+        for reader, column in zip(readers, self._builder.token_columns, strict=True):
+            stored = StoredPlan(reader, rules.describe(column), order)
+            lengths = functools.partial(reader.all_lengths, column or "")
+            plans.append(Plan(_metadata(reader, column), rules, order, lengths, stored.reuse))
+            self._stored_plans.append(stored)
         self.blend = Blend(plans, mix._quotas(plans, self.names) if mix else [plans[0].rows])
+
         data = [reader.manifest.fingerprint for reader in readers]
         if mix:
-            data = [
-                f"{rows} rows of {each}" for rows, each in zip(self.blend.quotas, data, strict=True)
-            ]
-        described = dict.fromkeys(each.described for each in self.sources)
-        self.identity = Identity(", ".join(data), ", ".join(described), **vars(order))
+            data = [f"{n} rows of {each}" for n, each in zip(self.blend.quotas, data, strict=True)]
+        layouts = dict.fromkeys(stored.layout for stored in self._stored_plans)
+        self.identity = Identity(", ".join(data), ", ".join(layouts), **vars(order))
 
     def stream(self, share: Share, activity: Activity, narrow: bool) -> Generator[Any, None, None]:
-        from shardfmt.batch.windows import stream_batches
+        """A share's batches in order. With `narrow`, integers may be narrower than int64.
 
-        return stream_batches(self, share, activity, narrow)
+        `activity` counts the reads, and is cancelled at the end.
+        """
+        blend, builder = self.blend, self._builder
+        raw_size = blend.total([int(plan.metadata.raw_sizes.sum()) for plan in blend.plans])
+        group = min(builder.most_rows, _GROUP_BYTES * blend.rows // max(1, raw_size))
 
-    def random_access(self) -> Any:
-        from shardfmt.batch.scattered import Scattered
+        def batches(windows: WindowFetcher, steps: Any) -> Iterator[Any]:
+            turns, filler = share.deal.turns(share.rank, steps)
+            rows = windows.take(share.lanes.positions(turns))
+            windows.release(int(steps[-1]))
+            return builder.batches(rows, share.deal.sizes(steps).tolist(), filler, narrow)
 
-        return Scattered(self)
+        with closing(WindowFetcher(self.readers, blend, builder, share, activity)) as windows:
+            for steps in share.steps(group):
+                yield from batches(windows, steps)
 
-    def warnings(self, share: Share) -> list[str]:
-        message = summary.warning(self.blend, share)
-        return [message] if message else []
+    def random_access(self) -> BlockFetcher:
+        """Gives batches of any rows. It keeps recent blocks, so make one for each process."""
+        return BlockFetcher(self.readers, self.blend, self._builder)
 
-    @property
-    def filler_is_ignored(self) -> bool:
-        """Whether a loss leaves out filler, by labels of -100."""
-        is_marked = getattr(self.layout, "mark_filler", False)
-        return all(_is_ignored(source, is_marked) for source in self.sources)
+    def ragged_columns(self) -> frozenset[str]:
+        return ragged_columns(self.readers)
 
     def summary(self, share: Share) -> dict[str, Any]:
-        facts = summary.summarise(self.blend, share)
-        return (
-            facts | {"sources": summary.of_sources(self.blend, self.names)}
-            if self.is_mix
-            else facts
-        )
+        """An epoch's counts and costs, as `plan` gives them."""
+        counts = summary.summarise(self.blend, share)
+        counts |= account.summarise(self._accounts, self.blend, self.names)
+        if self.is_mix:
+            counts["sources"] = summary.of_sources(self.blend, self.names)
+        return counts
+
+    def warnings(self, share: Share) -> list[str]:
+        """What a user should know before an epoch starts. `share` is at its start."""
+        accounts = vars(self).get("_accounts") or self._count(account.FOR_A_WARNING)
+        found = [
+            message
+            for each, name in zip(accounts, self.names, strict=True)
+            for message in account.warnings_of(each, self.blend.rules, name)
+        ]
+        return [*filter(None, [summary.warning(self.blend, share)]), *found]
 
     def store_plans(self) -> list[str]:
         """Put each count of rows that took the samples' lengths beside its dataset."""
-        return [s.stored_plan.store(s.plan.counts) for s in self.sources if s.plan.counts]
+        pairs = zip(self._stored_plans, self.blend.plans, strict=True)
+        return [stored.store(plan.counts) for stored, plan in pairs if plan.counts]
 
-    def ragged_columns(self) -> frozenset[str]:
-        """The columns of number lists that are not equally long in all samples."""
-        readers = [source.reader for source in self.sources]
-        longest = {(n, facts.longest) for r in readers for n, facts in r.manifest.lists.items()}
-        uneven = {name for name, length in longest if dict(longest)[name] != length}
-        return frozenset(uneven).union(*(reader.ragged_columns() for reader in readers))
+    @functools.cached_property
+    def _accounts(self) -> list[account.Account]:
+        return self._count(account.FOR_A_PLAN)
 
-    def _check_keys(self, layout: Layout) -> None:
-        """A plain sample reads None for a column that it lacks, but a tensor cannot."""
-        first = self.sources[0]
-        for name, source in zip(self.names, self.sources, strict=True):
-            if layout is not None and set(source.keys) != set(first.keys):
-                raise UsageError(
-                    f"Batches of {self.names[0]} would hold {options.quoted(first.keys)}, but "
-                    f"those of {name} {options.quoted(source.keys)}.\n"
-                    "Make them agree with columns=, or with the layout's keys=."
-                )
+    def _count(self, effort: account.Effort) -> list[account.Account]:
+        """An account for each source. It is empty for those that give no rows."""
+        return [
+            self._builder.account(source, effort) if quota else account.Account()
+            for source, quota in enumerate(self.blend.quotas)
+        ]
 
 
-def _own_columns(
-    reader: Reader, chosen: tuple[str, ...] | None, readers: list[Reader]
-) -> tuple[str, ...] | None:
-    """Without the columns that only other datasets have. One that none has stays, to be refused."""
-    if chosen is None:
-        return None
-    elsewhere = {name for other in readers for name in other.schema.names}
-    return tuple(name for name in chosen if name in reader.schema.names or name not in elsewhere)
+def _builder_for(
+    readers: list[Reader], layout: Layout, columns: tuple[str, ...] | None, is_mix: bool
+) -> Builder:
+    if isinstance(layout, Pack):
+        return PackBuilder(readers, layout, columns, is_mix)
+    if isinstance(layout, Pad):
+        return PadBuilder(readers, layout, columns, is_mix)
+    return PlainBuilder(readers, columns, is_mix)
 
 
-def _is_ignored(source: Source, is_marked: bool) -> bool:
-    """Whether a loss leaves out this source's filler, by labels of -100."""
-    if source.columns is None:
-        return False
-    others = source.columns.others
-    targets = [source.reader.schema.field(name).type for name in others if name in TARGETS]
-    if not targets:  # Another column, such as start_positions, may be the target, and is a copy.
-        return "labels" in source.columns.keys or not others
-    return is_marked or all(pt.is_integer(getattr(kind, "value_type", kind)) for kind in targets)
+def _metadata(reader: Reader, column: str | None) -> Metadata:
+    return Metadata(
+        fingerprint=reader.manifest.fingerprint,
+        sizes=reader.runs.size,
+        raw_sizes=reader.runs.raw_size,
+        samples=np.diff(reader.runs.first_sample),
+        tokens=reader.run_tokens(column or ""),
+        longest=reader.longest(column or ""),
+    )

@@ -34,7 +34,9 @@ app.command()(cache.cache)
 def _top(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
     """Convert datasets to indexed shards that stream evenly to every PyTorch rank."""
     if version:
-        print(f"shardfmt {__version__}")
+        from shardfmt.batch import kernel
+
+        print(f"shardfmt {__version__} ({'compiled' if kernel.compiled else 'NumPy'} kernel)")
         raise typer.Exit
 
 

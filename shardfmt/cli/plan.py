@@ -29,6 +29,12 @@ def plan(
         int | None, Option(metavar="N", help="The most samples in a packed row.")
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="The column of tokens.")] = None,
+    loss_mask: Annotated[
+        str | None, Option(metavar="NAME", help="A column that is 0 for tokens without a label.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A column that is not to decide labels.")
+    ] = None,
     shuffle: Annotated[
         bool, Option(help="Unlike StreamingDataset, plan shuffles by default.")
     ] = True,
@@ -59,7 +65,6 @@ def plan(
     from shardfmt.plan.mix import Mix
     from shardfmt.plan.planner import Order
     from shardfmt.plan.state import Position
-    from shardfmt.plan.summary import warning
     from shardfmt.plan.windows import WINDOW_SIZE
     from shardfmt.read.opening import open_reader
 
@@ -68,6 +73,8 @@ def plan(
         "overlong": overlong,
         "max_samples": max_samples,
         "column": column,
+        "loss_mask": loss_mask,
+        "ignore": ignore,
     }
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     layout: Layout = None
@@ -100,7 +107,7 @@ def plan(
     if store:
         done = f"Stored {', '.join(stored)}" if stored else "Nothing to store: totals suffice here."
         say(done, error=as_json)
-    if message := warning(pipeline.blend, share):
+    for message in pipeline.warnings(share):
         say(f"Warning: {message}", error=True)
 
 
@@ -108,16 +115,29 @@ def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
     def count(key: str, noun: str) -> str:
         return counted(summary[key], noun)
 
+    def example(key: str) -> str:
+        if not (found := summary["examples"].get(key)):
+            return ""
+        source = f" of {found['source']}" if "sources" in summary else ""
+        return f", such as sample {found['sample']}{source}"
+
     tokens = "" if summary["tokens"] is None else f", {count('tokens', 'token')}"
     dropped = [f"{count('dropped_rows', 'row')} at the tail"] if summary["dropped_rows"] else []
+    lost, overlong = count("dropped_tokens", "token"), example("overlong_samples")
     if summary["dropped_samples"]:
-        dropped.append(f"{count('dropped_samples', 'sample')} ({count('dropped_tokens', 'token')})")
+        dropped.append(f"{count('dropped_samples', 'sample')} ({lost}){overlong}")
     if summary["truncated_samples"]:
-        dropped.append(
-            f"{count('dropped_tokens', 'token')} from {count('truncated_samples', 'sample')}"
-        )
+        dropped.append(f"{lost} from {count('truncated_samples', 'sample')}{overlong}")
     if summary["empty_samples"]:
         dropped.append(f"{count('empty_samples', 'sample')} without tokens")
+    training, about = [], "about " if summary["labels_are_estimated"] else ""
+    if summary["split_samples"]:
+        training.append(("Split", count("split_samples", "sample") + overlong))
+    if summary["trained_share"] is not None:
+        training.append(("Trained on", f"{about}{summary['trained_share']:.1%} of the tokens"))
+    for heading, key in ("No label", "unlabelled_samples"), ("Prompt cut", "parted_samples"):
+        if summary[key]:
+            training.append((heading, about + count(key, "sample") + example(key)))
     order = "shuffled" if shuffle else "in order"
     read = f"{size(summary['bytes_read_per_rank'])} of {size(summary['dataset_bytes'])}"
     return [
@@ -126,10 +146,11 @@ def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
         ("Steps a rank", f"{summary['steps_per_rank']:,} ({count('rows_per_rank', 'row')})"),
         *([] if summary["fill"] is None else [("Fill", f"{summary['fill']:.2%}")]),
         ("Filler", f"{count('filler_rows', 'row')} in all"),
-        ("Dropped", "; ".join(dropped) or "nothing"),
         ("Read a rank", read),
         ("Memory a rank", f"about {size(summary['memory_per_rank'])}"),
         *((source["source"], _share(source)) for source in summary.get("sources", ())),
+        ("Dropped", "; ".join(dropped) or "nothing"),
+        *training,
     ]
 
 

@@ -1,6 +1,4 @@
-"""Copying many stretches of an array in one call. This is the hot path of all streaming."""
-
-import functools
+"""Copying many stretches of an array in one call."""
 
 import numpy as np
 import pyarrow as pa
@@ -20,38 +18,30 @@ def gather(values: Array, starts: Ints, lengths: Ints) -> Array:
     The stretches are described as Arrow's views of strings, which its cast then joins. That is
     several times as fast as joining slices, or as any indexing in NumPy.
     """
+    if len(starts) and (
+        min(starts.min(), lengths.min()) < 0 or (starts > len(values) - lengths).any()
+    ):
+        raise IndexError("A stretch lies outside its array.")  # Arrow would not check.
     if not lengths.any():
         return np.zeros(0, values.dtype)
-    if not _ignores_prefixes():
-        return values[arrays.ranges(starts, lengths)]
-    return _by_views(values, starts, lengths)
+    joined = _views(values, starts, lengths).cast(pa.large_binary()).buffers()[2]
+    return np.frombuffer(joined, values.dtype, int(lengths.sum()))
 
 
-@functools.cache
-def _ignores_prefixes() -> bool:
-    """Views repeat their first 4 bytes, for comparing. Looking those up would add a cache miss to
-    each stretch, so ours hold zeros there, as long as Arrow's cast has no use for them."""
-    values = np.arange(1, 33, dtype=np.uint8)
-    try:
-        return np.array_equal(_by_views(values, np.array([0]), np.array([32])), values)
-    except pa.ArrowException:
-        return False
-
-
-def _by_views(values: Array, starts: Ints, lengths: Ints) -> Array:
+def _views(values: Array, starts: Ints, lengths: Ints) -> pa.Array:
     data, starts, sizes = values.view(np.uint8), starts * values.itemsize, lengths * values.itemsize
-    if starts.min() < 0 or sizes.min() < 0 or (starts + sizes).max() > len(data):
-        raise IndexError("A stretch lies outside its array.")  # Arrow would not check.
-    views = np.zeros((len(starts), 4), np.int32)
+    views = np.empty((len(starts), 4), np.int32)
     views[:, 0] = sizes
+    if len(data) > _INLINE.size:
+        # Every 4 bytes in a row, as one number.
+        words = np.ndarray(len(data) - 3, np.int32, data.data, strides=(1,))
+        views[:, 1] = words[np.minimum(starts, len(words) - 1)]
     views[:, 2], views[:, 3] = starts >> _BUFFER_BITS, starts & (2**_BUFFER_BITS - 1)
     if len(small := (sizes <= len(_INLINE)).nonzero()[0]):
         inline = data.take(starts[small, None] + _INLINE, mode="clip")
         views[small, 1:] = (inline * (sizes[small, None] > _INLINE)).view(np.int32)
     parts = [views, *(data[start:] for start in range(0, len(data), 2**_BUFFER_BITS))]
-    strings = pa.Array.from_buffers(pa.binary_view(), len(views), [None, *map(pa.py_buffer, parts)])
-    joined = strings.cast(pa.large_binary()).buffers()[2]
-    return np.frombuffer(joined, values.dtype, int(lengths.sum()))
+    return pa.Array.from_buffers(pa.binary_view(), len(views), [None, *map(pa.py_buffer, parts)])
 
 
 def take(array: pa.Array, rows: Ints) -> pa.Array:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardfmt.batch.columns import IGNORE, TARGETS
 from shardfmt.errors import UsageError
+from shardfmt.format.labels import IGNORE, TARGETS
 from shardfmt.format.types import INDEX
 from shardfmt.torch.collate import collate
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from shardfmt.batch.columns import BUILT, IGNORE
+from shardfmt.batch.columns import BUILT
 from shardfmt.errors import UsageError
+from shardfmt.format.labels import IGNORE
 from shardfmt.plan.layouts import Layout, Pack
 
 _BATCHES = 16

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardfmt.batch.columns import IGNORE
 from shardfmt.errors import UsageError
+from shardfmt.format.labels import IGNORE
 from shardfmt.format.types import INDEX
 from shardfmt.torch.mesh import process_group
 

@@ -1,9 +1,4 @@
-"""The list of an epoch's rows, drawn from one or more datasets by fixed quotas.
-
-Each dataset's plan gives an endless series of passes over it. Each epoch takes the next `quota`
-rows of that series, so samples are used equally often to within one. A single dataset is the case
-where the quota is one pass.
-"""
+"""The list of an epoch's rows, drawn from one or more datasets by fixed quotas."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardfmt.format.arrays import Ints, offsets_of
+from shardfmt.plan.arrangement import Arrangement
 from shardfmt.plan.planner import Pass, Plan
-from shardfmt.plan.rows import Arrangement
 
 _STRETCH = 16
 
 
 class Blend:
+    """The rows of every epoch, as a list in which any row can be found by arithmetic.
+
+    Each dataset's plan gives an endless series of passes over it. Each epoch takes the next `quota`
+    rows of that series, so samples are used equally often to within one. A single dataset is the
+    case where the quota is one pass.
+    """
+
     def __init__(self, plans: Sequence[Plan], quotas: Sequence[int]) -> None:
         self.plans, self.quotas = list(plans), list(quotas)
-        self.layout, self.order, self.rows = plans[0].layout, plans[0].order, sum(quotas)
+        self.rules, self.order, self.rows = plans[0].rules, plans[0].order, sum(quotas)
         self.bases = offsets_of(np.array(quotas))
         """Where each dataset starts if the quotas are put end to end."""
 
@@ -34,7 +36,7 @@ class Blend:
             for q, plan in zip(self.quotas, self.plans, strict=True)
         ]
 
-    def total(self, of_each: Sequence[int]) -> int:
+    def total(self, of_each: Sequence[float]) -> int:
         """An epoch's total of something that is known for a pass over each dataset."""
         return round(sum(n * amount for n, amount in zip(self.repeats(), of_each, strict=True)))
 

@@ -10,8 +10,6 @@ from shardfmt.errors import UsageError
 Overlong = Literal["split", "truncate", "drop", "error"]
 Attention = Literal["cu_seqlens", "flash", "segment_ids", "causal_mask", "bidirectional_mask"]
 
-_GROUP_SIZE = 1024
-
 
 @dataclass(frozen=True)
 class Pack:
@@ -30,6 +28,9 @@ class Pack:
         with_index: Add `__index__`, each token's sample, which is -1 on padding.
         column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
         pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
+        loss_mask: A column with a flag for each token, of which 0 means "no label". Columns named
+            "completion_mask", "assistant_masks" or "loss_mask" count without being named.
+        ignore: Columns that are not to decide labels, positions or bounds, whatever their names.
     """
 
     seq_len: int
@@ -43,6 +44,8 @@ class Pack:
     with_index: bool = False
     column: str | None = None
     pad_id: int | None = None
+    loss_mask: str | None = None
+    ignore: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seq_len", options.whole("seq_len", self.seq_len))
@@ -60,10 +63,6 @@ class Pack:
             if self.keys and "position_ids" not in self.keys:
                 raise UsageError("attention is worked out from position_ids. Add them to keys.")
 
-    @property
-    def _limit(self) -> int:
-        return self.seq_len
-
 
 @dataclass(frozen=True)
 class Pad:
@@ -75,12 +74,15 @@ class Pad:
         overlong: What happens to a sample longer than `length` or `max_length`.
         group_by_length: Sort each 1,024 rows, or as many as given, by length, to save padding.
         keys: Which of "input_ids", "attention_mask", "position_ids" and "labels" to build. By
-            default the first two, and "labels" if the dataset has them.
+            default the first two, and "labels" if the dataset has them or a mask for them.
         with_index: Add `__index__`, each row's sample, which is -1 for filler.
         mark_filler: Give filler a float label of -100 too, for a loss that sees nothing but the
             labels. By default it is a copy of a real one, since no loss skips -100.0 by itself.
         column: The column of tokens; by default "input_ids", "tokens" or "token_ids".
         pad_id: The pad token; by default the dataset's, or 0 if it was tokenised elsewhere.
+        loss_mask: A column with a flag for each token, of which 0 means "no label". Columns named
+            "completion_mask", "assistant_masks" or "loss_mask" count without being named.
+        ignore: Columns that are not to decide labels, positions or bounds, whatever their names.
     """
 
     length: int | None = None
@@ -94,6 +96,8 @@ class Pad:
     mark_filler: bool = False
     column: str | None = None
     pad_id: int | None = None
+    loss_mask: str | None = None
+    ignore: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "multiple_of", options.whole("multiple_of", self.multiple_of))
@@ -106,35 +110,14 @@ class Pad:
             options.whole("group_by_length", self.group_by_length)
         if self.length and self.max_length:
             raise UsageError("Pass length for a fixed width or max_length for a limit, not both.")
-        if self._limit and self._limit % self.multiple_of:
+        if (limit := self.length or self.max_length) and limit % self.multiple_of:
             raise UsageError(
-                f"A length of {self._limit} is not a multiple of {self.multiple_of}. "
+                f"A length of {limit} is not a multiple of {self.multiple_of}. "
                 "Change it, or multiple_of."
             )
 
-    @property
-    def _limit(self) -> int | None:
-        return self.length or self.max_length
-
-    @property
-    def _group_size(self) -> int:
-        return _GROUP_SIZE if self.group_by_length is True else int(self.group_by_length)
-
 
 Layout = Pack | Pad | None
-
-
-def describe(layout: Layout, column: str | None) -> str:
-    """All of a layout that decides which samples make which row. Saved states hold this text."""
-    if layout is None:
-        return "plain samples"
-    shared = f"overlong={layout.overlong!r}, column={column!r}"
-    if isinstance(layout, Pad):
-        return f"Pad(max_length={layout._limit}, group_by_length={layout._group_size}, {shared})"
-    return (
-        f"Pack({layout.seq_len}, strategy={layout.strategy!r}, "
-        f"max_samples={layout.max_samples}, {shared})"
-    )
 
 
 def _check(layout: Pack | Pad, sizes: list[str], keys: list[str]) -> None:
@@ -143,6 +126,9 @@ def _check(layout: Pack | Pad, sizes: list[str], keys: list[str]) -> None:
         if (value := getattr(layout, name)) is not None:
             object.__setattr__(layout, name, options.whole(name, value, least))
     object.__setattr__(layout, "keys", options.names("keys", layout.keys))
+    object.__setattr__(layout, "ignore", options.names("ignore", layout.ignore) or ())
+    if not isinstance(layout.loss_mask, str | None):
+        raise UsageError(f"loss_mask must be the name of a column, not {layout.loss_mask!r:.60}.")
     if layout.keys == ():
         raise UsageError(f"keys is empty. Choose from {options.quoted(keys)}.")
     for key in layout.keys or ():

@@ -44,7 +44,7 @@ class Mix:
 
     def _quotas(self, plans: Sequence[Plan], names: Sequence[str]) -> list[int]:
         """The rows that each dataset gives to every epoch: at least one, if it has a weight."""
-        if self._by == "tokens" and plans[0].layout is None:
+        if self._by == "tokens" and not plans[0].rules.has_tokens:
             raise UsageError('by="tokens" needs a layout, Pack or Pad, to say what the tokens are.')
         # As fractions, so that every rank rounds alike.
         repeats = weights = [Fraction(weight) for weight in self._weights]

@@ -1,18 +1,18 @@
 """The list of all rows of one pass over a dataset, window by window."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints, offsets_of
-from shardfmt.plan import rows, windows
-from shardfmt.plan.layouts import Layout, Pack
+from shardfmt.plan import windows
+from shardfmt.plan.arrangement import Arrangement
 from shardfmt.plan.packing import BestFit
 from shardfmt.plan.randomness import random_for
-from shardfmt.plan.rows import Arrangement
+from shardfmt.plan.rules import Rules
 from shardfmt.plan.windows import Windows
 
 # Where windows do not affect the rows, small ones start sooner and take less memory.
@@ -51,13 +51,15 @@ class Order:
 
 @dataclass
 class Losses:
-    """What a layout leaves out of every epoch."""
+    """What a layout leaves out of every epoch, or cuts. Stored plans hold these names."""
 
     dropped_samples: int = 0
     truncated_samples: int = 0
     dropped_tokens: int = 0
     empty_samples: int | None = None
     """Samples with no tokens to pack. None if that is not known."""
+    split_samples: int | None = None
+    """Samples that are cut in pieces. None if that is not known, or differs between epochs."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Counts:
     rows: list[int]
     """Of each window under `Pack`, and of each run under `Pad`."""
     losses: Losses
+    first_overlong: int | None = None
 
 
 Reuse = Callable[[Callable[[], Counts]], Counts]
@@ -87,30 +90,30 @@ class Pass:
 
 
 class Plan:
-    """Counts the rows once; their number is the same for every seed and epoch.
+    """The rows of a pass over one dataset, and the window that each comes from.
 
+    It counts the rows once; their number is the same for every seed and epoch.
     `read_lengths` gives every sample's length. It is called only if totals do not suffice.
     """
 
     def __init__(
         self,
         metadata: Metadata,
-        layout: Layout,
+        rules: Rules,
         order: Order,
         read_lengths: Callable[[], Array],
         reuse: Reuse = lambda count: count(),
     ) -> None:
-        self.metadata, self.layout, self.order = metadata, layout, order
+        self.metadata, self.rules, self.order = metadata, rules, order
         self.counts: Counts | None = None
         self._first_samples = offsets_of(metadata.samples)
         self._fits: dict[int, BestFit] = {}
         # A packed window must not change with the seed, or the number of rows would.
-        is_packed = isinstance(layout, Pack)
-        self._packed = self._group("pack", metadata.fingerprint) if is_packed else None
+        self._packed = self._group("pack", metadata.fingerprint) if rules.shares_rows else None
         if (totals := self._rows_from_totals()) is None:
             self.counts = reuse(lambda: self._count(read_lengths()))
             totals = np.array(self.counts.rows, np.int64)
-        self._rows, self.losses = totals, self.counts.losses if self.counts else Losses()
+        self._rows, self.losses = totals, self.counts.losses if self.counts else self._no_losses()
         self.rows = int(self._rows.sum())
         self.kept_samples = int(metadata.samples.sum()) - self.losses.dropped_samples
         self.kept_tokens = int(metadata.tokens.sum()) - self.losses.dropped_tokens
@@ -130,40 +133,46 @@ class Plan:
     def arrange(self, within: Pass, slot: int, lengths: Ints) -> Arrangement:
         """The rows of a window, given its samples' lengths in stored order."""
         random = None if within.labels is None else random_for(*within.labels, slot)
-        return rows.arrange(self.layout, lengths, random, self._fits.get(int(within.order[slot])))
+        return self.rules.arrange(lengths, random, self._fits.get(int(within.order[slot])))
 
     def _group(self, *labels: int | str) -> Windows:
-        size, layout = self.order.window_size, self.layout
+        size = self.order.window_size
         if self.order.shuffle:
             return windows.group(self.metadata.raw_sizes, size, random_for(*labels))
-        if layout is None or not (isinstance(layout, Pack) or layout.group_by_length):
+        if not self.rules.reorders:
             size = min(size, _SEQUENTIAL_WINDOW)
         return windows.group(self.metadata.raw_sizes, size, None)
 
+    def _counted_together(self) -> Windows:
+        """The groups of runs whose rows are counted: packed windows, or else single runs."""
+        runs = len(self.metadata.samples)
+        return (
+            Windows(np.arange(runs), np.arange(runs + 1)) if self._packed is None else self._packed
+        )
+
+    def _has_overlong(self) -> bool:
+        return self.rules.limit is not None and self.metadata.longest > self.rules.limit
+
     def _rows_from_totals(self) -> Ints | None:
-        layout, limit = self.layout, rows.limit_of(self.layout)
-        if limit is not None and self.metadata.longest > limit:
+        if self._has_overlong():
             return None
-        if not isinstance(layout, Pack) or self._packed is None:
-            return self.metadata.samples
-        if layout.strategy == "concat" and not layout.max_samples:
-            return -(-self._packed.totals(self.metadata.tokens) // layout.seq_len)
-        return None
+        totals = self._counted_together().totals
+        return self.rules.rows_from_totals(
+            totals(self.metadata.samples), totals(self.metadata.tokens)
+        )
 
     def _count(self, lengths: Array) -> Counts:
-        layout, losses, counts = self.layout, self._losses(lengths), []
-        if not isinstance(layout, Pack) or self._packed is None:
-            for run in np.arange(len(self.metadata.samples))[:, None]:
-                counts.append(len(rows.cut(layout, self._lengths(lengths, run)).kept))
-            return Counts(counts, losses)
-        losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
-        for window in range(len(self._packed)):
-            runs = self._packed.runs(window)
-            count, fit = rows.count_packed(layout, self._lengths(lengths, runs))
+        groups, counts = self._counted_together(), []
+        overlong = np.flatnonzero(lengths > self.rules.limit) if self._has_overlong() else None
+        losses = self._no_losses() if overlong is None else self._losses(lengths, overlong)
+        if self.rules.shares_rows:
+            losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
+        for group in range(len(groups)):
+            count, fit = self.rules.count(self._lengths(lengths, groups.runs(group)))
             counts.append(count)
-            if fit and window < _KEPT_FITS:
-                self._fits[window] = fit
-        return Counts(counts, losses)
+            if fit and group < _KEPT_FITS:
+                self._fits[group] = fit
+        return Counts(counts, losses, None if overlong is None else int(overlong[0]))
 
     def _lengths(self, lengths: Array, runs: Ints) -> Ints:
         firsts = self._first_samples
@@ -171,21 +180,22 @@ class Plan:
             [lengths[firsts[run] : firsts[run + 1]] for run in runs], dtype=np.int64
         )
 
-    def _losses(self, lengths: Array) -> Losses:
-        """Count what the overlong policy leaves out, or refuse it, on every rank alike."""
-        layout, limit = self.layout, rows.limit_of(self.layout)
-        if layout is None or limit is None or self.metadata.longest <= limit:
-            return Losses()
-        over = np.flatnonzero(lengths > limit)
+    def _no_losses(self) -> Losses:
+        return Losses(split_samples=None if self.rules.cuts_anywhere else 0)
+
+    def _losses(self, lengths: Array, over: Ints) -> Losses:
+        """Count what the policy does to the overlong samples, or refuse them on all ranks."""
+        limit, policy, losses = self.rules.limit or 0, self.rules.overlong, self._no_losses()
         tokens = int(lengths[over].sum(dtype=np.int64))
-        if layout.overlong == "error":
+        if policy == "error":
             raise UsageError(
                 f"Sample {over[0]} has {lengths[over[0]]:,} tokens, but a row holds {limit:,}. "
                 f"In all, {len(over):,} are too long, with up to {self.metadata.longest:,}.\n"
                 'Make the rows longer, or pass overlong="split", "truncate" or "drop".'
             )
-        if layout.overlong == "drop":
-            return Losses(dropped_samples=len(over), dropped_tokens=tokens)
-        if layout.overlong == "truncate":
-            return Losses(truncated_samples=len(over), dropped_tokens=tokens - len(over) * limit)
-        return Losses()
+        if policy == "drop":
+            return replace(losses, dropped_samples=len(over), dropped_tokens=tokens)
+        if policy == "truncate":
+            cut_off = tokens - len(over) * limit
+            return replace(losses, truncated_samples=len(over), dropped_tokens=cut_off)
+        return replace(losses, split_samples=len(over))

@@ -9,21 +9,20 @@ from shardfmt.format.arrays import offsets_of
 from shardfmt.plan.blend import Blend, Epoch
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.lanes import lane_starts
-from shardfmt.plan.layouts import Pad
 
 _NOTABLE = 2**30
 
 
 def summarise(blend: Blend, share: Share) -> dict[str, Any]:
     """`share` is any rank's, at the start of an epoch. In a mix, the totals are means of epochs."""
-    deal, lanes, plans, layout = share.deal, share.lanes.count, blend.plans, blend.layout
-    width = None if layout is None else layout.length if isinstance(layout, Pad) else layout.seq_len
-    places = blend.rows * (width or 0)
+    deal, lanes, plans = share.deal, share.lanes.count, blend.plans
+    tokens = blend.total([int(plan.metadata.tokens.sum()) for plan in plans])
+    places = blend.rows * (blend.rules.width or 0)
     losses = {name: [vars(plan.losses)[name] for plan in plans] for name in vars(plans[0].losses)}
     read, memory = _costs(blend.epoch(share.epoch), lanes, deal.ranks)
     return {
         "samples": blend.total([int(plan.metadata.samples.sum()) for plan in plans]),
-        "tokens": layout and blend.total([int(plan.metadata.tokens.sum()) for plan in plans]),
+        "tokens": tokens if blend.rules.has_tokens else None,
         "rows": blend.rows,
         "ranks": deal.ranks,
         "lanes": lanes,

@@ -44,6 +44,13 @@ class Spans:
 
 
 class Reader:
+    """One version of a dataset. All stored bytes come through here, and are checked before use.
+
+    Opening costs only the manifest. The run table, which streaming needs, and the shards' block
+    tables, which random access needs, are fetched on first use. `fetch` gets a run's or a block's
+    bytes, from the cache if there is one, and `decode` turns them into samples.
+    """
+
     def __init__(self, store: Store, number: int, manifest: Manifest, cache: Cache | None) -> None:
         self.cache, self.plan_cache = cache if store.is_remote else None, cache
         self.store, self.number, self.manifest = store, number, manifest
@@ -113,6 +120,18 @@ class Reader:
         """The length of every sample's list in `column`, in parts."""
         read = functools.partial(self.lengths_in, column=column)
         return map_ahead(read, self.manifest.lengths, self.store.is_remote)
+
+    def all_lengths(self, column: str) -> Array:
+        """The same in one array. It is filled part by part, as joining would hold them twice."""
+        lengths, end = np.empty(len(self), np.min_scalar_type(self.longest(column))), 0
+        for part in self.lengths(column):
+            lengths[end : end + len(part)] = part
+            end += len(part)
+        return lengths
+
+    def longest(self, column: str) -> int:
+        """The length of the longest list in `column`; 0 if it holds no lists of numbers."""
+        return self.manifest.lists[column].longest if column in self.manifest.lists else 0
 
     def lengths_in(self, part: Lengths, column: str) -> Array:
         if (name := part.columns.get(column)) is None:

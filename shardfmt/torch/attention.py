@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardfmt.batch.labels import STARTS
 from shardfmt.plan.layouts import Layout, Pack
 
 
@@ -39,7 +40,9 @@ def with_attention(batch: dict[str, Any], layout: Layout) -> dict[str, Any]:
     batch = copy.copy(batch)
     if leaks:  # transformers would prefer it to the bounds.
         del batch["attention_mask"]
-    batch.update(_bounds(_starts(positions), layout))
+    # Stored positions may repeat or skip, so then the pipeline has marked the starts itself.
+    starts = batch.pop(STARTS) if STARTS in batch else _starts(positions)
+    batch.update(_bounds(starts, layout))
     return batch
 
 

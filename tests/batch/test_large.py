@@ -3,7 +3,7 @@ import pytest
 
 import shardfmt
 from shardfmt import StreamingDataset
-from shardfmt.batch import large
+from shardfmt.batch import plain as large
 from tests.support import loader, plain, write
 
 

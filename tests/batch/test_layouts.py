@@ -232,7 +232,7 @@ def test_padded_batches_are_the_same_however_many_are_built_at_once(
         width = fixed or -(-max(1, *map(len, lists)) // 2) * 2
         return [[*each, *[fill] * (width - len(each))] for each in lists]
 
-    monkeypatch.setattr("shardfmt.batch.pad._GRID_CELLS", cells)
+    monkeypatch.setattr("shardfmt.batch.kernel._CELLS_AT_ONCE", cells)
     records = [
         {
             "input_ids": [*range(n, n + a)],

@@ -122,7 +122,7 @@ def test_positions_are_exact_beyond_64_bit_products():
     assert _scaled(values, 7 * 10**11 + 1, 10**12 + 3).tolist() == [
         v * (7 * 10**11 + 1) // (10**12 + 3) for v in values.tolist()
     ]
-    plan = type("Plan", (), {"layout": None, "order": None})
+    plan = type("Plan", (), {"rules": None, "order": None})
     blend = Blend([plan] * 4, [3, 0, 11, 5])
     places = np.concatenate([blend.positions(n, *blend.bases[n : n + 2]) for n in (0, 2, 3)])
     assert blend.numbers(places).tolist() == sorted(places) == list(range(19))

@@ -13,15 +13,15 @@ from shardfmt.format.gather import gather, take
     st.integers(0, 60),
     st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), max_size=12),
     st.sampled_from([4, 30]),
-    st.booleans(),
 )
-def test_gathering_equals_joining_slices(dtype, size, shares, buffer_bits, by_views):
+def test_gathering_equals_joining_slices(dtype, size, shares, buffer_bits):
     values = np.random.default_rng(size).integers(0, 200, size).astype(dtype)
     starts, stops = np.sort(np.array(shares).reshape(-1, 2) * size).astype(np.int64).T
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "_BUFFER_BITS", buffer_bits)
-        patch.setattr(module, "_ignores_prefixes", lambda: by_views)
         found = gather(values, starts, stops - starts)
+        if size:
+            module._views(values, starts, stops - starts).validate(full=True)
     assert found.dtype == dtype
     assert found.tolist() == [v for a, b in zip(starts, stops, strict=True) for v in values[a:b]]
 
@@ -37,7 +37,3 @@ def test_taking_equals_arrows_own(lists, random):
     array = pa.StructArray.from_arrays([pa.array(lists, pa.list_(pa.int16()))], ["a"])[1:]
     rows = np.array(random.choices(range(len(array)), k=5))
     assert take(array, rows) == array.take(rows)
-
-
-def test_the_installed_arrow_allows_the_fast_way():
-    assert module._ignores_prefixes()

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from shardfmt import Pack, Pad
-from shardfmt.plan import packing, rows, windows
+from shardfmt.plan import packing, windows
+from shardfmt.plan.rules import rules_of
 from shardfmt.plan.randomness import random_for
 
 
@@ -22,7 +23,7 @@ def test_best_fit_over_the_histogram_leaves_the_same_gaps_as_one_piece_at_a_time
     random = np.random.default_rng(seed)
     width = int(random.integers(1, 70))
     lengths = random.integers(1, random.integers(1, width + 1) + 1, random.integers(1, 300))
-    arranged = rows.arrange(Pack(width), lengths, None)
+    arranged = rules_of(Pack(width)).arrange(lengths, None)
     used = [
         lengths[arranged.order[first : first + count]].sum()
         for first, count in zip(arranged.first, arranged.count, strict=True)
@@ -49,8 +50,8 @@ def test_the_number_of_rows_is_known_beforehand_for_every_shuffle(strategy, over
         random = np.random.default_rng(seed)
         lengths = random.integers(0, random.choice([1, 5, 17, 60]), random.integers(1, 80))
         for shuffle in (None, random_for(seed), random_for(seed, 1)):
-            arranged = rows.arrange(layout, lengths, shuffle)
-            assert len(arranged.count) == rows.count_packed(layout, lengths)[0]
+            arranged = rules_of(layout).arrange(lengths, shuffle)
+            assert len(arranged.count) == rules_of(layout).count(lengths)[0]
             assert arranged.count.max(initial=0) <= (most or 16)
             assert arranged.pieces.length.sum() == lengths.sum()
 
@@ -60,7 +61,7 @@ def test_grouping_by_length_saves_most_padding_at_any_batch_size():
     for size in (7, 32):
         padding = []
         for grouped in (False, True):
-            order = rows.arrange(Pad(group_by_length=grouped), lengths, random_for(0)).order
+            order = rules_of(Pad(group_by_length=grouped)).arrange(lengths, random_for(0)).order
             batches = lengths[order][: len(order) // size * size].reshape(-1, size)
             padding.append((batches.max(axis=1, keepdims=True) - batches).sum())
         assert padding[1] < padding[0] / 10

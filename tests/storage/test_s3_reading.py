@@ -89,9 +89,9 @@ def test_pauses_grow_and_are_jittered_and_end_before_nccl_gives_up(s3, remote, m
 
 def test_abandoning_a_pass_stops_its_retries(s3, remote, monkeypatch, no_leaked_threads):
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")
-    monkeypatch.setattr("shardfmt.batch.windows._GROUP_BYTES", 1)
+    monkeypatch.setattr("shardfmt.batch.pipeline._GROUP_BYTES", 1)
     ours = packed(remote, shuffle=False)
-    last = ours.dataset._pipeline.sources[0].reader.manifest.shards[12].name
+    last = ours.dataset._pipeline.readers[0].manifest.shards[12].name
     s3.proxy.fail((503, "SlowDown"), lambda request: last in request.path)
     assert len(list(islice(ours, 1))) == 1
 
@@ -112,7 +112,7 @@ def test_several_requests_are_in_flight_and_ahead_of_the_consumer(s3, remote, mo
             together.wait()
 
     s3.proxy.choose = hold_the_first_four
-    monkeypatch.setattr("shardfmt.batch.windows._GROUP_BYTES", 1)
+    monkeypatch.setattr("shardfmt.batch.pipeline._GROUP_BYTES", 1)
     batches = iter(packed(remote))
     next(batches)
     deadline = time.monotonic() + 20

@@ -48,7 +48,7 @@ def check_trainer_resumes_a_random_transform_within_and_between_epochs(folder):
 def check_trainer_reads_only_its_share(folder):
     samples = [{"input_ids": [5] * 16, "pad": f"{i:01000}"} for i in range(240)]
     data = dataset(folder, samples, layout=CAUSAL, batch_size=8, window_size=20_000)
-    reader, decoded = data._pipeline.sources[0].reader, []
+    reader, decoded = data._pipeline.readers[0], []
     decode = reader.decode
 
     def counting(spans, number, stored):

@@ -1,0 +1,209 @@
+"""What a layout leaves to train on, of samples that state their labels.
+
+Only the labels themselves can tell, so a bounded part of the data is read. A small dataset is
+counted exactly, and the counts of a large one are scaled up from that part.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.format import arrays
+from shardfmt.format.arrays import Flags, Ints, offsets_of
+from shardfmt.plan.blend import Blend
+from shardfmt.plan.rules import Rules
+from shardfmt.read.blocks import Blocks
+from shardfmt.read.reader import Reader
+
+Trained = Callable[[list[pa.Table], int, Ints], tuple[Ints, Flags]]
+"""From some samples, their tokens in all and their indices: their lengths, and which tokens have
+a label."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The most that is read: files of lengths, overlong samples, and runs for all other samples."""
+
+    files: int
+    overlong: int
+    runs: int
+
+
+FOR_A_PLAN = Effort(files=16, overlong=1024, runs=16)
+FOR_A_WARNING = Effort(files=1, overlong=16, runs=1)
+
+
+@dataclass
+class Tally:
+    """How many samples something is true of, and the position of one."""
+
+    count: float = 0
+    example: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.example is not None
+
+    def add(self, indices: Ints, scale: float) -> None:
+        self.count += len(indices) * scale
+        if len(indices) and self.example is None:
+            self.example = int(indices[0])
+
+
+@dataclass
+class Account:
+    unlabelled: Tally = field(default_factory=Tally)
+    """Samples that have no label of their own."""
+    cut_short: Tally = field(default_factory=Tally)
+    """Samples whose labels are all truncated away."""
+    parted: Tally = field(default_factory=Tally)
+    """Samples with labels in another row than some of the prompt before them."""
+    tokens: float = 0
+    trained: float = 0
+    """The tokens with a label, among the `tokens` delivered. Both are 0 if no labels are stated."""
+    is_exact: bool = True
+
+
+def account_of(
+    reader: Reader, column: str, rules: Rules, trained: Trained, effort: Effort
+) -> Account:
+    """Overlong samples may be rare, so they are sought out, and counted apart from the others."""
+    account = Account()
+
+    def count(tables: Iterable[pa.Table], indices: Ints, scale: float, of_overlong: bool) -> None:
+        held = list(tables)
+        blocks = (block for t in held if column in t.schema.names for block in t[column].chunks)
+        tokens = sum(len(arrays.split_list(block)[1]) for block in blocks)
+        lengths, flags = trained(held, tokens, indices)
+        is_overlong = lengths > (rules.limit or np.inf)
+        counted = (lengths > 0) & (is_overlong == of_overlong)
+        _count(account, rules, lengths, flags, indices, counted, scale)
+
+    runs = reader.runs
+    chosen = _spread(range(len(runs)), effort.runs)
+    scale = len(reader) / max(1, len(runs.indices(np.array(chosen))))
+    account.is_exact &= len(chosen) == len(runs)
+    for run, data in zip(chosen, reader.fetch_runs(chosen), strict=True):
+        count([reader.decode(runs, run, data)], runs.indices(np.array([run])), scale, False)
+    if rules.limit and reader.longest(column) > rules.limit and rules.overlong != "drop":
+        overlong, scale = _find_overlong(reader, column, rules.limit, effort)
+        some = _spread(overlong, effort.overlong)
+        account.is_exact &= scale == 1 and len(some) == len(overlong)
+        for places, table in Blocks(reader, 0).pick(some):
+            count([table], np.array(some)[places], scale * len(overlong) / len(some), True)
+    return account
+
+
+def summarise(accounts: list[Account], blend: Blend, names: list[str]) -> dict[str, Any]:
+    """The accounts of a blend's sources as keys of its plan, with counts for an epoch."""
+    examples = {
+        "overlong_samples": [plan.counts and plan.counts.first_overlong for plan in blend.plans],
+        "unlabelled_samples": [(each.cut_short or each.unlabelled).example for each in accounts],
+        "parted_samples": [each.parted.example for each in accounts],
+    }
+    # A source that states no labels is trained on whole.
+    kept = [plan.kept_tokens for plan in blend.plans]
+    shares = [each.trained / each.tokens if each.tokens else 1 for each in accounts]
+    trained = blend.total([share * tokens for share, tokens in zip(shares, kept, strict=True)])
+    states_labels = any(each.tokens for each in accounts)
+    return {
+        "trained_share": trained / max(1, blend.total(kept)) if states_labels else None,
+        "unlabelled_samples": blend.total(
+            [a.unlabelled.count + a.cut_short.count for a in accounts]
+        ),
+        "parted_samples": blend.total([each.parted.count for each in accounts]),
+        "labels_are_estimated": not all(each.is_exact for each in accounts),
+        "examples": {
+            key: {"source": name, "sample": sample}
+            for key, samples in examples.items()
+            for name, sample in reversed(list(zip(names, samples, strict=True)))
+            if sample is not None
+        },
+    }
+
+
+def warnings_of(account: Account, rules: Rules, where: str) -> list[str]:
+    """What a user must be told before training."""
+
+    def samples(tally: Tally) -> str:
+        count = max(1, round(tally.count))
+        amount = f"{'' if account.is_exact else 'About '}{count:,} sample{'s' * (count > 1)}"
+        return f"{amount} of {where}, such as sample {tally.example},"
+
+    found = []
+    if account.unlabelled:
+        found.append(f"{samples(account.unlabelled)} will have no label to train on.")
+    if account.cut_short:
+        found.append(
+            f"{samples(account.cut_short)} will be truncated before the first label, and so not "
+            f"be trained on. Make the rows longer than {rules.limit:,} tokens."
+        )
+    if account.parted:
+        fix = 'Make the rows longer, or pass overlong="drop" or "truncate"'
+        if rules.cuts_anywhere:
+            fix = 'strategy="concat" cuts anywhere; "best-fit" keeps samples whole'
+        found.append(
+            f"{samples(account.parted)} will be split between rows, so that replies are trained "
+            f"on without all of their prompts. {fix}."
+        )
+    return found
+
+
+def _find_overlong(
+    reader: Reader, column: str, limit: int, effort: Effort
+) -> tuple[list[int], float]:
+    """The positions of overlong samples, and how many samples each of them stands for."""
+    files = reader.manifest.lengths
+    firsts = offsets_of(np.array([each.samples for each in files]))
+    chosen = _spread(range(len(files)), effort.files)
+    found = np.concatenate(
+        [
+            firsts[number] + np.flatnonzero(reader.lengths_in(files[number], column) > limit)
+            for number in chosen
+        ]
+    )
+    return found.tolist(), len(reader) / sum(files[number].samples for number in chosen)
+
+
+def _count(
+    account: Account,
+    rules: Rules,
+    lengths: Ints,
+    trained: Flags,
+    indices: Ints,
+    counted: Flags,
+    scale: float,
+) -> None:
+    """Add the `counted` samples to the account, each standing for `scale` samples."""
+    starts, lengths, indices = offsets_of(lengths)[:-1][counted], lengths[counted], indices[counted]
+    # Nothing predicts a sample's first token, so it is neither a label nor a prompt.
+    before = offsets_of(trained)
+    has_labels = before[starts + lengths] > before[starts + (lengths > 1)]
+    if rules.overlong == "truncate" and rules.limit:
+        lengths = np.minimum(lengths, rules.limit)
+    labels = before[starts + lengths] - before[starts + 1]
+    account.tokens += int(lengths.sum()) * scale
+    account.trained += int(labels.sum()) * scale
+    account.unlabelled.add(indices[~has_labels], scale)
+    account.cut_short.add(indices[has_labels & (labels == 0) & (lengths == rules.limit)], scale)
+
+    ends = before.searchsorted(before[starts + lengths]) - starts  # Of each one's last label.
+    if rules.limit and not rules.cuts_anywhere:
+        last_cut = np.maximum((ends - 1) // rules.limit * rules.limit, 1)
+        has_prompt = before[starts + last_cut] - before[starts + 1] < last_cut - 1
+        account.parted.add(indices[(labels > 0) & has_prompt], scale)
+    elif rules.cuts_anywhere and rules.width and account.tokens > rules.width:
+        # "concat" cuts elsewhere in each epoch, so this is the number to expect.
+        has_prompt = (labels > 0) & (labels < ends - 1)
+        if has_prompt.any():
+            chance = float(np.minimum(1, (ends[has_prompt] - 1) / rules.width).mean())
+            account.parted.add(indices[has_prompt], scale * chance)
+            account.is_exact = False
+
+
+def _spread(items: Sequence[int], most: int) -> list[int]:
+    """Up to `most` of the items, evenly spaced."""
+    count = min(len(items), most)
+    return [items[(2 * n + 1) * len(items) // (2 * count)] for n in range(count)]

@@ -1,0 +1,68 @@
+"""What the pipeline needs from a layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardfmt.batch.account import Account, Effort
+from shardfmt.batch.rows import Rows, Window
+from shardfmt.format.arrays import Flags
+from shardfmt.read.reader import Reader
+
+SOURCE = "__source__"
+
+
+class Builder(ABC):
+    """Turns windows into rows, and rows into batches, for one layout.
+
+    One builder serves all the sources of a mix, so that every batch has the same keys and types.
+    """
+
+    keys: tuple[str, ...]
+    """The keys of a batch, but for those with underscores round them."""
+    token_columns: Sequence[str | None]
+    """Each source's column of tokens."""
+    most_rows: int
+    """How many rows to hand to `batches` at once, at most."""
+    filler_is_ignored = False
+    """Whether a loss leaves out filler, by labels of -100."""
+    stores_positions = False
+    """Whether the batches' `position_ids` come from the data, and so need not count up from 0."""
+
+    @abstractmethod
+    def hold(self, window: Window) -> Rows:
+        """Read a window's samples into memory, and return all its rows. It runs on any thread."""
+
+    @abstractmethod
+    def batches(self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool) -> Iterator[Any]:
+        """Cut rows into batches of these sizes. `filler` marks the rows that are only copies.
+
+        With `narrow`, the caller prefers the smallest integer types to int64.
+        """
+
+    def widest(self) -> "Builder":
+        """A builder whose rows stack with those of any other of its batches."""
+        return self
+
+    def account(self, source: int, effort: Effort) -> Account:
+        """What will be trained on of one source."""
+        return Account()
+
+
+def own_columns(
+    reader: Reader, chosen: tuple[str, ...] | None, readers: Sequence[Reader]
+) -> tuple[str, ...]:
+    """The chosen columns but those that only other sources have. One that none has is refused."""
+    if chosen is None:
+        return reader.chosen_columns(None)
+    elsewhere = {name for other in readers for name in other.schema.names}
+    return reader.chosen_columns(
+        [name for name in chosen if name in reader.schema.names or name not in elsewhere]
+    )
+
+
+def ragged_columns(readers: Sequence[Reader]) -> frozenset[str]:
+    """The columns of number lists that are not equally long in all samples of all sources."""
+    longest = {(name, each.longest) for r in readers for name, each in r.manifest.lists.items()}
+    uneven = {name for name, length in longest if dict(longest)[name] != length}
+    return frozenset(uneven).union(*(reader.ragged_columns() for reader in readers))

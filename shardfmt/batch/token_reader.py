@@ -1,0 +1,118 @@
+"""Copying a window's columns out of its blocks, into one narrow array for each."""
+
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt.batch.columns import TokenColumns
+from shardfmt.errors import UsageError
+from shardfmt.format import arrays, types
+from shardfmt.format.arrays import Array, Ints
+from shardfmt.format.manifest import manifest_file
+from shardfmt.read.reader import Reader
+from shardfmt.read.samples import as_struct, compact_type
+
+_WORTH_MAPPING = 2**21
+_TOKENS_BETWEEN_RELEASES = 50_000_000  # About four windows. After each, it would cost a tenth.
+
+
+@dataclass(frozen=True)
+class TokenSamples:
+    lengths: Ints
+    per_token: dict[str, Array]
+    """For each column, all the samples' values end to end."""
+    per_sample: pa.StructArray | None
+
+    def lists(self, name: str) -> tuple[Ints, Array]:
+        """A column of `per_sample`: the length of each list, and all their numbers."""
+        assert self.per_sample is not None
+        lengths, items = arrays.split_list(self.per_sample.field(name))
+        return lengths, arrays.to_numpy(items)
+
+
+class TokenReader:
+    """Reads the columns that a layout needs of one dataset."""
+
+    def __init__(self, columns: TokenColumns) -> None:
+        reader, tokens = self._reader, self._tokens = columns.reader, columns.tokens
+        per_token, per_sample = columns.per_token, columns.per_sample
+        kinds = dict(zip(reader.schema.names, reader.schema.types, strict=True))
+        if tokens not in reader.manifest.lists:  # No sample has a token.
+            kinds[tokens] = pa.list_(pa.int64())
+        self._kinds = {name: kinds[name] for name in (*per_token, *per_sample)}
+
+        def as_stored(names: Iterable[str]) -> pa.StructType:
+            kind = pa.struct({name: kinds[name] for name in names})
+            return compact_type(reader, types.with_large_offsets(kind))
+
+        self._dtypes = {f.name: types.numpy_type(f.type.value_type) for f in as_stored(per_token)}
+        self._per_sample = as_stored(per_sample) if per_sample else None
+        self._unreleased = 0
+
+    def logical_type(self, name: str) -> np.dtype[Any] | None:
+        """The type of a column's numbers, if it is read and holds numbers or lists of them."""
+        kind = self._kinds.get(name, pa.null())
+        item = kind.value_type if types.is_list(kind) else kind
+        return types.numpy_type(item) if types.is_number(item) else None
+
+    def read(self, tables: Iterable[pa.Table], tokens: int) -> TokenSamples:
+        """The samples in `tables`, which should have this many tokens in all."""
+        per_token = {name: _mapped(tokens, dtype) for name, dtype in self._dtypes.items()}
+        lengths, structs, ends = [], [], dict.fromkeys(per_token, 0)
+        for table in tables:
+            for name, values in per_token.items():
+                has_column = table.schema.get_field_index(name) >= 0
+                for block in table[name].chunks if has_column else [pa.nulls(len(table))]:
+                    counts, items = arrays.split_list(block)
+                    start, ends[name] = ends[name], ends[name] + len(items)
+                    self._expect(ends[name] <= tokens)
+                    values[start : ends[name]] = arrays.to_numpy(items)
+                    if name == self._tokens:
+                        lengths.append(counts)
+            if self._per_sample is not None:
+                structs += [as_struct(block, self._per_sample) for block in table.to_batches()]
+        self._release_scratch(tokens)
+        joined = np.concatenate(lengths)
+        self._expect(set(ends.values()) == {tokens} and joined.min(initial=0) >= 0)
+        per_token = {name: signed(self._reader, name, each) for name, each in per_token.items()}
+        # Even one array is joined, which copies it, or it would keep its whole run in memory.
+        return TokenSamples(joined, per_token, pa.concat_arrays(structs) if structs else None)
+
+    def _expect(self, is_so: bool) -> None:
+        if not is_so:
+            manifest = manifest_file(self._reader.number)
+            raise self._reader.store.damage(manifest, "does not match its shards")
+
+    def _release_scratch(self, tokens: int) -> None:
+        """Arrow's allocator keeps freed pages: in a long run, several times what decoding needs."""
+        self._unreleased += tokens
+        if self._unreleased >= _TOKENS_BETWEEN_RELEASES:
+            self._unreleased = 0
+            pa.default_memory_pool().release_unused()
+
+
+def signed(reader: Reader, name: str, values: Array) -> Array:
+    """`values`, in a type that widens to int64 without changing any."""
+    if values.dtype != np.uint64:
+        return values
+    if (largest := int(values.max(initial=0))) >= 2**63:
+        raise UsageError(
+            f"{name!r} in {reader.store.location} holds {largest}, which is too large for an int64 "
+            "tensor.\nLeave the column out with columns=, or read plain samples (layout=None)."
+        )
+    return values.view(np.int64)
+
+
+def _mapped(count: int, dtype: np.dtype[Any]) -> Array:
+    """Memory that goes back to the system when it is freed. `malloc` would keep old windows."""
+    if count * dtype.itemsize < _WORTH_MAPPING:
+        return np.empty(count, dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has large pages, which speed up gathering.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)

@@ -1,0 +1,269 @@
+"""What `Pack` and `Pad` share. A padded row is a packed row with one piece."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardfmt import options
+from shardfmt.batch.account import Account, Effort, account_of
+from shardfmt.batch.builder import SOURCE, Builder, own_columns
+from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
+from shardfmt.batch.grid import Grid
+from shardfmt.batch.kernel import COUNT, Origin
+from shardfmt.batch.labels import STARTS, BoundsError, Statements
+from shardfmt.batch.rows import Held, Rows, Window, spans
+from shardfmt.batch.token_reader import TokenReader, TokenSamples
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
+from shardfmt.format.labels import IGNORE, LABELS, PADDING, POSITIONS, is_target
+from shardfmt.format.types import INDEX
+from shardfmt.plan.layouts import Pack, Pad
+from shardfmt.plan.rules import rules_of
+from shardfmt.read.reader import Reader
+
+TRAINED = "__trained__"
+"""Among what is held: the tokens that may have a label, unless all may."""
+
+Batch = dict[str, Any]
+Columns = dict[str, Iterator[Any]]
+"""For each key, its value in each batch."""
+
+
+class TokenBuilder(Builder):
+    """Builds batches of tokens.
+
+    1. `hold` copies a window's per-token columns end to end, as narrow as they are stored, and has
+       `labels.py` work out what the records say about labels and positions.
+    2. `batches` puts the rows' pieces and padding on a `Grid`. Each key is that grid, filled from
+       other arrays by the kernel.
+
+    A subclass says which keys there are, how wide a batch is, and what its padding holds.
+    """
+
+    most_rows = 8192
+    shares_rows: bool
+    """Whether samples share a row. No mask then hides padding, and no piece's first token follows
+    from the token before it."""
+
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        layout: Pack | Pad,
+        columns: tuple[str, ...] | None,
+        is_mix: bool,
+    ) -> None:
+        self._layout, self._is_mix = layout, is_mix
+        self._warned: set[str] = set()
+        self._sources: list[TokenColumns] = []
+        self._readers: list[TokenReader] = []
+        _check_mask_exists(layout, readers)
+        is_named, all_keys = columns is not None, []
+        chosen = [own_columns(reader, columns, readers) for reader in readers]
+        found = [
+            token_columns(r, layout, c, is_named) for r, c in zip(readers, chosen, strict=True)
+        ]
+        for source, names in zip(found, chosen, strict=True):
+            self._built = self._keys_to_build(found if is_named else [source])
+            source = source.for_keys(self._built, self._others_of(source, is_named))
+            check_columns(source, layout, names)
+            self._sources.append(source)
+            self._readers.append(TokenReader(source))
+            all_keys.append(tuple(dict.fromkeys([*self._built, *source.alongside, *source.others])))
+        _check_keys_agree(readers, all_keys)
+        self.keys, self.token_columns = all_keys[0], [source.tokens for source in self._sources]
+        self._others = tuple(dict.fromkeys(n for source in self._sources for n in source.others))
+        self._alongside = [name for name in self._sources[0].alongside if name not in self._others]
+        self._types = {name: self._type_of(name) for name in self.keys}
+        stored = any(POSITIONS in source.stated for source in self._sources)
+        self.stores_positions = stored and POSITIONS in self._built
+
+    @abstractmethod
+    def _keys_to_build(self, sources: Sequence[TokenColumns]) -> tuple[str, ...]:
+        """The layout's keys, or its default for these sources."""
+
+    @abstractmethod
+    def _others_of(self, source: TokenColumns, is_named: bool) -> tuple[str, ...]:
+        """Which of `source.others` to deliver. `is_named` says if the user has chosen them."""
+
+    @abstractmethod
+    def _widths(self, lengths: Ints, sizes: Ints) -> Ints:
+        """Each batch's width, given the tokens in each row and the rows in each batch."""
+
+    @abstractmethod
+    def _columns(self, grid: Grid) -> Columns:
+        """All the keys of a grid's batches, in their order."""
+
+    @abstractmethod
+    def _bounds(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
+        """A warning if the batches will not show a model the stated bounds or positions."""
+
+    def hold(self, window: Window) -> Rows:
+        source, samples = (
+            self._sources[window.source],
+            self._readers[window.source].read(window.tables, window.tokens),
+        )
+        arranged = window.arrange(samples.lengths)
+        per_token = {name: samples.per_token[name] for name in source.alongside}
+        per_token["input_ids"] = samples.per_token[source.tokens]
+        for name in {LABELS, PADDING}.intersection(self._built, source.stated):
+            per_token[name] = samples.per_token[name]
+        if stated := self._statements(source, samples, window.indices):
+            per_token |= self._obeyed(source, stated, offsets_of(arranged.pieces.length))
+        return Rows.of(Held(window.source, window.indices, samples.per_sample, per_token), arranged)
+
+    def batches(self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool) -> Iterator[Batch]:
+        grid = Grid(rows, sizes, filler, self._widths, narrow)
+        columns = self._columns(grid)
+        if self._is_mix and self._layout.with_index:
+            sources = np.where(filler, -1, rows.sources())
+            columns[SOURCE] = (sources[span] for span in spans(sizes))
+        keys = tuple(columns)
+        batches = (dict(zip(keys, each)) for each in zip(*columns.values()))  # noqa: B905
+        if not filler.any():
+            return batches
+        ids = np.array([source.filler_id for source in self._sources])[rows.sources()]
+        parts = zip(batches, spans(sizes), strict=True)
+        return (_with_filler_tokens(batch, filler[span], ids[span]) for batch, span in parts)
+
+    def account(self, source: int, effort: Effort) -> Account:
+        columns = self._sources[source]
+
+        def trained(tables: list[pa.Table], tokens: int, indices: Ints) -> tuple[Ints, Flags]:
+            samples = self._readers[source].read(tables, tokens)
+            stated = self._statements(columns, samples, indices)
+            flags = stated.trained() if stated else None
+            flags = np.ones(tokens, bool) if flags is None else flags
+            if LABELS in columns.stated:
+                flags &= samples.per_token[LABELS] != IGNORE
+            return samples.lengths, flags
+
+        if not columns.states_labels:
+            return Account()
+        return account_of(columns.reader, columns.tokens, rules_of(self._layout), trained, effort)
+
+    def _column(self, grid: Grid, key: str) -> Iterator[Array]:
+        """A key that has a value for each token."""
+
+        def tensors(
+            of_pieces: Callable[[dict[str, Array]], Origin],
+            padding: Origin | list[int],
+            first: int | None = None,
+            room_for: Sequence[int] = (),
+        ) -> Iterator[Array]:
+            origins = [of_pieces(held.per_token) for held in grid.held]
+            return grid.tensors(origins, padding, self._types.get(key), first, room_for)
+
+        if key == "input_ids":
+            sources = [self._sources[held.source] for held in grid.held]
+            pad_ids, filler_ids = [s.pad_id for s in sources], [s.filler_id for s in sources]
+            return tensors(lambda held: held[key], pad_ids, room_for=filler_ids)
+        if key == PADDING:
+            return tensors(lambda held: _as_integers(held[key]) if key in held else 1, 0)
+        if key == POSITIONS:
+            return tensors(lambda held: held.get(key, COUNT), COUNT if self.shares_rows else 0)
+        if key == LABELS:
+            first = IGNORE if self.shares_rows else None
+            labels = tensors(lambda held: held.get(key, held["input_ids"]), IGNORE, first)
+            if all(TRAINED not in held.per_token for held in grid.held):
+                return labels
+            trained = [held.per_token.get(TRAINED, 1) for held in grid.held]
+            return map(_only_where, labels, grid.tensors(trained, 1, np.dtype(bool)))
+        is_labels = is_target(key) and self._types[key] is None
+        return tensors(lambda held: held[key], IGNORE if is_labels else 0)
+
+    def _type_of(self, key: str) -> np.dtype[Any] | None:
+        """A key's type in all batches. It is None for integers, which may travel narrow."""
+        if key in ("input_ids", PADDING):
+            return None
+        found = [reader.logical_type(key) for reader in self._readers]
+        common = np.result_type(*(np.int64 if each is None else each for each in found))
+        is_integer = all(each is None or each.kind != "f" for each in found)
+        stays_boolean = common.kind == "b" and (key != LABELS or key in self._others)
+        return None if is_integer and not stays_boolean else common
+
+    def _statements(
+        self, source: TokenColumns, samples: TokenSamples, indices: Ints
+    ) -> Statements | None:
+        """What the samples state about labels and bounds, checked; None if that is nothing."""
+        names = [name for name in (*source.masks, *source.stated) if name != LABELS]
+        lists = {name: samples.lists(name) for name in source.sequences}
+        if not names and not lists:
+            return None
+        per_token = {name: samples.per_token[name] for name in names}
+        try:
+            return Statements(indices, samples.lengths, per_token, lists, self.shares_rows)
+        except BoundsError as error:
+            raise UsageError(
+                f"Sample {error.sample} of {source.reader.store.location} does not add "
+                f"up: {error}.\nMend the data. If the column does not describe the sequences in a "
+                f"sample, pass ignore=[{error.column!r}] to the layout."
+            ) from None
+
+    def _obeyed(self, source: TokenColumns, stated: Statements, pieces: Ints) -> dict[str, Array]:
+        """The per-token arrays to hold, where the statements differ from the usual."""
+        positions = stated.positions(pieces, self.shares_rows) if POSITIONS in self._built else None
+        arrays = {
+            POSITIONS: positions,
+            TRAINED: stated.trained() if LABELS in self._built else None,
+            STARTS: stated.starts(pieces) if self._marks_starts else None,
+        }
+        where = source.reader.store.location
+        if where not in self._warned and (warning := self._bounds(stated, positions, pieces)):
+            self._warned.add(where)
+            warnings.warn(f"In {where}, {warning}", stacklevel=2)
+        return {name: values for name, values in arrays.items() if values is not None}
+
+    @property
+    def _marks_starts(self) -> bool:
+        """Whether the batches have the key `STARTS`."""
+        return False
+
+    def _indices(self, grid: Grid) -> Columns:
+        if not self._layout.with_index:
+            return {}
+        return {INDEX: grid.index_of_tokens() if self.shares_rows else grid.index_of_rows()}
+
+
+def _only_where(labels: Array, trained: Flags) -> Array:
+    np.putmask(labels, ~trained, IGNORE)
+    return labels
+
+
+def _as_integers(mask: Array) -> Array:
+    return mask.astype(np.uint8) if mask.dtype.kind == "f" else mask
+
+
+def _with_filler_tokens(batch: Batch, filler: Flags, ids: Ints) -> Batch:
+    """A filler row is padding after one token: with nothing to attend to, gradients are NaN."""
+    if "input_ids" in batch:
+        batch["input_ids"][filler, 0] = ids[filler]
+    if PADDING in batch:
+        batch[PADDING][filler, 0] = 1
+    return batch
+
+
+def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
+    """In a mix, the sources that lack the mask are trained on whole."""
+    names = dict.fromkeys(name for reader in readers for name in reader.schema.names)
+    if layout.loss_mask is not None and layout.loss_mask not in names and any(map(len, readers)):
+        raise UsageError(
+            f"loss_mask is {layout.loss_mask!r}, but {readers[0].store.location} has no such "
+            f"column. The columns are {options.quoted(names)}."
+        )
+    if layout.loss_mask is not None and layout.keys and LABELS not in layout.keys:
+        raise UsageError("loss_mask decides the labels, but keys leaves them out. Add 'labels'.")
+
+
+def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) -> None:
+    """A plain sample reads None for a column that it lacks, but a tensor cannot."""
+    for reader, own in zip(readers, keys, strict=True):
+        if set(own) != set(keys[0]):
+            raise UsageError(
+                f"Batches of {readers[0].store.location} would hold {options.quoted(keys[0])}, but "
+                f"those of {reader.store.location} {options.quoted(own)}.\n"
+                "Make them agree with columns=, or with the layout's keys=."
+            )

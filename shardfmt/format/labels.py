@@ -1,0 +1,20 @@
+"""The columns in which a record says what to train on. `shardfmt.batch.labels` obeys them."""
+
+from shardfmt.format.types import LOSS_MASK
+
+IGNORE = -100
+"""The label that torch's losses leave out."""
+
+LABELS = "labels"
+TARGETS = (LABELS, "label")
+MASKS = (LOSS_MASK, "completion_mask", "assistant_masks", "loss_mask")
+PADDING = "attention_mask"
+POSITIONS = "position_ids"
+SEQUENCE_NUMBERS = "seq_idx"
+SEQUENCE_LENGTHS = "seq_lengths"
+SEQUENCE_OFFSETS = "cu_seqlens"
+
+
+def is_target(name: str) -> bool:
+    """Whether a column holds labels, so that its padding and its filler must be `IGNORE`."""
+    return name in TARGETS or name.endswith("_labels")

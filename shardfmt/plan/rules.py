@@ -1,0 +1,211 @@
+"""The rules by which each layout makes rows of a window's samples, given only their lengths."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
+from shardfmt.plan import packing
+from shardfmt.plan.arrangement import Arrangement, Pieces, cut
+from shardfmt.plan.layouts import Layout, Overlong, Pack, Pad
+from shardfmt.plan.packing import BestFit
+from shardfmt.plan.randomness import Random
+
+_GROUP_SIZE = 1024
+
+
+class Rules(ABC):
+    """All that the planner knows of a layout."""
+
+    has_tokens = True
+    width: int | None = None
+    """The tokens in a row, if all rows are equally wide."""
+    limit: int | None = None
+    """The length beyond which a sample falls under the `overlong` policy."""
+    overlong: Overlong = "split"
+    shares_rows = False
+    """Whether samples share rows, so that the number of rows depends on who shares a window."""
+    cuts_anywhere = False
+    """Whether rows end in the middle of samples that would fit in one."""
+    reorders = False
+    """Whether the rows depend on the windows even without shuffling."""
+
+    @abstractmethod
+    def describe(self, column: str | None) -> str:
+        """All that decides which samples make which row. States and stored plans hold this text."""
+
+    @abstractmethod
+    def rows_from_totals(self, samples: Ints, tokens: Ints) -> Ints | None:
+        """The rows of groups in which no sample is overlong; None if that takes their lengths."""
+
+    @abstractmethod
+    def count(self, lengths: Ints) -> tuple[int, BestFit | None]:
+        """The number of rows that `arrange` makes, and the best fit if counting took one."""
+
+    @abstractmethod
+    def arrange(
+        self, lengths: Ints, random: Random | None, fit: BestFit | None = None
+    ) -> Arrangement:
+        """`random` shuffles the rows and what they hold, but never changes their number.
+
+        `fit` saves work: it is what `count` gave for the same lengths.
+        """
+
+    def cut(self, lengths: Ints) -> Pieces:
+        """An empty sample gets a row of its own, or else none."""
+        return cut(lengths, self.limit, self.overlong, keeps_empty=not self.shares_rows)
+
+
+def rules_of(layout: Layout) -> Rules:
+    if layout is None:
+        return PlainRules()
+    if isinstance(layout, Pad):
+        return PadRules(layout)
+    if isinstance(layout, Pack):
+        return PackRules(layout)
+    raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
+
+
+class PlainRules(Rules):
+    """Each sample is a row."""
+
+    has_tokens = False
+
+    def describe(self, column: str | None) -> str:
+        return "plain samples"
+
+    def rows_from_totals(self, samples: Ints, tokens: Ints) -> Ints | None:
+        return samples
+
+    def count(self, lengths: Ints) -> tuple[int, BestFit | None]:
+        return len(self.cut(lengths).kept), None
+
+    def arrange(
+        self, lengths: Ints, random: Random | None, fit: BestFit | None = None
+    ) -> Arrangement:
+        pieces = self.cut(lengths)
+        order = pieces.kept if random is None else random.permutation(pieces.kept)
+        return Arrangement(pieces, order, np.arange(len(order)), np.ones(len(order), np.int64))
+
+
+class PadRules(PlainRules):
+    """Each piece of a sample is a row."""
+
+    has_tokens = True
+
+    def __init__(self, layout: Pad) -> None:
+        self.width, self.limit = layout.length, layout.length or layout.max_length
+        self.overlong, grouping = layout.overlong, layout.group_by_length
+        self._group_size = _GROUP_SIZE if grouping is True else int(grouping)
+        self.reorders = bool(grouping)
+
+    def describe(self, column: str | None) -> str:
+        return (
+            f"Pad(max_length={self.limit}, group_by_length={self._group_size}, "
+            f"overlong={self.overlong!r}, column={column!r})"
+        )
+
+    def arrange(
+        self, lengths: Ints, random: Random | None, fit: BestFit | None = None
+    ) -> Arrangement:
+        rows = super().arrange(lengths, random)
+        if not self._group_size:
+            return rows
+        # Groups are sorted up and down in turn, so that a batch that spans two is still even.
+        # Batch sizes play no part, so that a state can be resumed with another one.
+        order, lengths = rows.order, rows.pieces.length[rows.order]
+        size = min(self._group_size, max(64, len(order) // 8))  # Never sort a whole small window.
+        group = np.arange(len(order)) // size
+        by_length = np.lexsort((np.where(group % 2, lengths, -lengths), group))
+        return replace(rows, order=order[by_length])
+
+
+class PackRules(Rules):
+    """Several pieces make a row."""
+
+    shares_rows = reorders = True
+    width: int
+
+    def __init__(self, layout: Pack) -> None:
+        self.width, self.overlong = layout.seq_len, layout.overlong
+        self._strategy, self._most = layout.strategy, layout.max_samples
+        self.cuts_anywhere = layout.strategy == "concat"
+        self.limit = None if self.cuts_anywhere and layout.overlong == "split" else layout.seq_len
+
+    def describe(self, column: str | None) -> str:
+        return (
+            f"Pack({self.width}, strategy={self._strategy!r}, max_samples={self._most}, "
+            f"overlong={self.overlong!r}, column={column!r})"
+        )
+
+    def rows_from_totals(self, samples: Ints, tokens: Ints) -> Ints | None:
+        return -(-tokens // self.width) if self._strategy == "concat" and not self._most else None
+
+    def count(self, lengths: Ints) -> tuple[int, BestFit | None]:
+        if self._strategy == "best-fit":
+            fit = self._fit(lengths)
+            return fit.rows, fit
+        pieces = self.cut(lengths)
+        arguments = pieces.length[pieces.kept], self.width, self._most
+        if self._strategy == "in-order":
+            return len(packing.in_order(*arguments)), None
+        return len(packing.concat(*arguments)) - 1, None
+
+    def arrange(
+        self, lengths: Ints, random: Random | None, fit: BestFit | None = None
+    ) -> Arrangement:
+        pieces = self.cut(lengths)
+        if self._strategy == "best-fit":
+            order, count = self._best_fit(pieces, random, fit or self._fit(lengths))
+        elif self._strategy == "in-order":
+            order = pieces.kept
+            count = packing.in_order(pieces.length[order], self.width, self._most)
+        else:
+            pieces, count = self._concat(pieces, random)
+            order = pieces.kept
+        first = offsets_of(count)[:-1]
+        if random is not None:
+            rows = random.permutation(len(count))
+        else:
+            rows = np.argsort(np.minimum.reduceat(order, first), kind="stable")
+        return Arrangement(pieces, order, first[rows], count[rows])
+
+    def _fit(self, lengths: Ints) -> BestFit:
+        """Only the overlong samples are cut, as the others count as they are."""
+        fits = lengths <= self.width
+        pieces = self.cut(lengths[~fits])
+        histogram = np.bincount(np.concatenate([lengths[fits], pieces.length[pieces.kept]]))
+        histogram[:1] = 0
+        return packing.best_fit(histogram, self.width, self._most)
+
+    def _best_fit(self, pieces: Pieces, random: Random | None, fit: BestFit) -> tuple[Ints, Ints]:
+        # The packing depends on the lengths alone; the shuffle decides among equally long pieces.
+        kept = pieces.kept if random is None else random.permutation(pieces.kept)
+        slots, count = fit.slots()
+        order = np.empty_like(kept)
+        order[slots] = kept[_stable_order(self.width - pieces.length[kept])]
+        return order, count
+
+    def _concat(self, pieces: Pieces, random: Random | None) -> tuple[Pieces, Ints]:
+        """Cut the pieces again where rows end. The kept ones come in the order of the rows."""
+        # Under a cap, the order of the samples would change the number of rows.
+        kept = pieces.kept if random is None or self._most else random.permutation(pieces.kept)
+        offsets = offsets_of(pieces.length[kept])
+        edges = packing.concat(pieces.length[kept], self.width, self._most)
+        holders = offsets.searchsorted(edges, side="right") - 1
+        is_cut = offsets[holders] != edges
+        cuts = np.insert(offsets, holders[is_cut] + 1, edges[is_cut])
+        parts = np.ones(len(pieces.length), np.int64)
+        np.add.at(parts, kept[holders[is_cut]], 1)
+        order = ranges(offsets_of(parts)[kept], parts[kept])
+        length = np.repeat(pieces.length, parts)
+        length[order] = np.diff(cuts)
+        recut = Pieces(np.repeat(pieces.sample, parts), length, kept=order)
+        return recut, np.diff(holders + is_cut.cumsum())
+
+
+def _stable_order(values: Array) -> Ints:
+    # NumPy sorts 16-bit numbers in linear time.
+    return np.argsort(values.astype(np.min_scalar_type(values.max(initial=0))), kind="stable")

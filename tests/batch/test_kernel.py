@@ -1,0 +1,72 @@
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardfmt.batch import kernel
+from tests.batch import kernel_cases
+from tests.support import ROOT, cli, python
+
+needs_kernel = pytest.mark.skipif(kernel.compiled is None, reason="the kernel was not built")
+
+
+@pytest.mark.parametrize("cells", [1, 2**20])
+def test_each_kernel_writes_what_the_segments_say(each_kernel, cells, monkeypatch):
+    monkeypatch.setattr(kernel, "_CELLS_AT_ONCE", cells)
+    for seed in range(300):
+        kernel_cases.check_whole(seed)
+
+
+def test_each_kernel_refuses_damaged_offsets_and_lengths(each_kernel):
+    for seed in range(700):
+        kernel_cases.check_damaged(seed)
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    "origin",
+    [
+        np.zeros(4),
+        np.zeros(4, ">i4"),
+        np.zeros(8, int)[::2],
+        np.zeros(17, "u1")[1:].view("u4"),
+        "a",
+    ],
+    ids=["floats", "big-endian", "strided", "unaligned", "text"],
+)
+def test_the_compiled_kernel_takes_only_arrays_that_it_can_read(origin):
+    with pytest.raises((TypeError, ValueError)):
+        kernel.compiled.write_segments(np.empty(4, int), (origin,), np.array([0, 0, 4]), 0, None)
+
+
+def sanitizer():
+    found = shutil.which("gcc") and subprocess.getoutput("gcc -print-file-name=libasan.so")
+    return found if found and Path(found).is_absolute() else None
+
+
+@pytest.mark.skipif(not os.environ.get("CI") and not sanitizer(), reason="no AddressSanitizer")
+def test_damage_makes_the_kernel_touch_nothing_outside_its_arrays(tmp_path):
+    built, source = tmp_path / "_kernel.so", ROOT / "shardfmt/batch/_kernel.c"
+    flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
+    checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    headers = f"-I{sysconfig.get_paths()['include']}"
+    subprocess.run(["gcc", *flags, *checks, headers, source, "-o", built], check=True)
+    # Python's own allocator would hide small overruns, and its leaks are not ours.
+    settings = {
+        "LD_PRELOAD": sanitizer(),
+        "PYTHONMALLOC": "malloc",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    result = python("-m", "tests.batch.kernel_cases", built, cwd=ROOT, env=os.environ | settings)
+    assert result.stdout == "All refused.\n"
+
+
+@needs_kernel
+def test_the_version_says_which_kernel_is_in_use():
+    assert "(compiled kernel)" in cli("--version").stdout
+    chosen = os.environ | {"SHARDFMT_KERNEL": "numpy"}
+    assert "(NumPy kernel)" in cli("--version", env=chosen).stdout
