@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import threading
 import time
@@ -25,16 +26,27 @@ def quiet_surroundings():
         yield
 
 
-@pytest.fixture
+def threads_that_stay():
+    """The names of shardfmt's threads that do not end by themselves, whoever started them."""
+
+    def running():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("shardfmt")]
+
+    start, has_collected = time.monotonic(), False
+    while running() and time.monotonic() < start + 20:
+        if not has_collected and time.monotonic() > start + 0.5:
+            gc.collect()  # An error's traceback may be all that still holds an iterator.
+            has_collected = True
+        time.sleep(0.005)
+    left = running()
+    for thread in left:  # So that the tests after this one are not blamed too.
+        if hasattr(thread, "activity"):
+            thread.activity.cancel()
+    return [thread.name for thread in left]
+
+
+@pytest.fixture(autouse=True)
 def no_leaked_threads():
-    earlier = set(threading.enumerate())
+    """It is set up first, so it looks once the test's own fixtures are gone."""
     yield
-
-    def ours():
-        started = set(threading.enumerate()) - earlier
-        return [thread.name for thread in started if thread.name.startswith("shardfmt")]
-
-    deadline = time.monotonic() + 20
-    while ours() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert ours() == []
+    assert threads_that_stay() == []

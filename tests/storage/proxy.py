@@ -77,6 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = request.fault = self.server.choose(request)
         if isinstance(fault, tuple):
             text = f"<Error><Code>{fault[1]}</Code><Message>Injected</Message></Error>".encode()
+            if self.command == "POST":  # It is for STS, which wraps its errors.
+                text = b"<ErrorResponse>%s</ErrorResponse>" % text
             self.start_reply(fault[0], [("Content-Length", len(text))])
             self.wfile.write(text)
         elif fault in ("reset", "silence"):

@@ -178,6 +178,22 @@ def test_a_full_or_read_only_disk_does_not_stop_reading(
     assert caplog.text.count("Cannot write to the cache") == 1
 
 
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_locks_it_leaves_no_files_and_can_be_cleared(tmp_path, monkeypatch, caplog, code):
+    def refuse(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    cache, downloads = Cache(tmp_path), []
+    get(cache, 0)
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    for number in range(5):
+        get(cache, number, downloads)
+    assert downloads == [1, 2, 3, 4] and len(cached_files(tmp_path)) == 1
+    assert caplog.text.count("its files cannot be locked") == 1
+    cache._clear()
+    assert cached_files(tmp_path) == []
+
+
 def test_a_file_in_place_of_the_folder_does_not_stop_reading(local, remote, tmp_path):
     (tmp_path / "file").write_text("mine")
     assert epoch(remote, cache=tmp_path / "file") == epoch(local)

@@ -147,9 +147,7 @@ def test_on_disk(history, tmp_path, fault, file):
             assert contents(place).items() >= contents(history).items(), action
 
 
-@pytest.mark.parametrize(
-    ("fault", "file"), [("removed", 8), ("denied", 4), ("denied", VERSIONS)]
-)
+@pytest.mark.parametrize(("fault", "file"), [("removed", 8), ("denied", 4), ("denied", VERSIONS)])
 def test_on_s3(s3, history, fault, file):
     name, files = name_of(file, history), contents(history)
     place = s3.upload(history, "data")
