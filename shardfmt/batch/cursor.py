@@ -12,6 +12,9 @@ from weakref import WeakSet
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.state import Position
 
+# A freed number's memory would be given to another, while a child process may still use it.
+_KEPT: list[c_int64] = []
+
 
 @dataclass(eq=False)
 class Pass:
@@ -167,6 +170,7 @@ class Cursor:
 def _shared_number(value: int) -> c_int64:
     """A number that child processes share. It moves to a temporary file if /dev/shm is full."""
     try:
-        return RawValue(c_int64, value)
+        _KEPT.append(number := RawValue(c_int64, value))
+        return number
     except OSError:  # Without /dev/shm no workers can start, so nobody needs to share it.
         return c_int64(value)

@@ -1,6 +1,7 @@
-"""Turning the reader's batches into tensors, and rows into batches."""
+"""Turning the pipeline's batches into tensors, and rows into batches."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ def to_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
 
 def collate(rows: Sequence[Any], ragged: frozenset[str] = frozenset()) -> Any:
     """Numbers and arrays of one shape become tensors. The rest stay lists, as `ragged` keys do."""
-    if all(isinstance(row, Mapping) for row in rows):
-        keys = dict.fromkeys(key for row in rows for key in row)
+    if all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
+        keys = dict.fromkeys(chain.from_iterable(rows))
         columns = {key: [row.get(key) for row in rows] for key in keys}
         return {key: held if key in ragged else _stack(held) for key, held in columns.items()}
     if all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows):

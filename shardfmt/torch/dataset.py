@@ -1,9 +1,10 @@
 """One rank's rows of each epoch: the core of `StreamingDataset`."""
 
+import copy
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -30,6 +31,8 @@ from shardfmt.torch.ranks import Ranks
 from shardfmt.torch.row_iterator import RowIterator
 from shardfmt.torch.transform import Place, Transform
 
+_Self = TypeVar("_Self", bound="RankDataset")
+
 
 class RankDataset(IterableDataset[Any]):
     """Yields this rank's rows. Every rank gets equally many, and every sample arrives once.
@@ -48,13 +51,14 @@ class RankDataset(IterableDataset[Any]):
             with filler, or "drop" without the rows that make no whole global batch.
         lanes: How many stretches of the epoch are read side by side. By default one a rank when
             shuffling, and else one. Fix it to get the same global batches on any world size.
-        rank: With `world_size`, this process's place. By default the process group's, or else the
-            environment's.
+        rank: With `world_size`, this process's place. By default the process group's, or else what
+            torchrun, MPI or Slurm has left in the environment.
         replication: Give this many adjacent ranks the same batches.
         data_parallel: Instead of the last three, the process group or `DeviceMesh` of the ranks
             that get different batches, such as `mesh["dp"]`. Of a whole mesh, the dimensions named
-            dp, ddp, fsdp, data, replicate or shard (or dp_shard and so on) count, and ranks along
-            tp, sp, cp and pp get the same batches. It is refused if it has any other name.
+            dp, ddp, fsdp, data, batch, replicate or shard (or dp_shard and so on) count, and ranks
+            along tp, sp, cp and pp (or tensor_parallel and so on) get the same batches. A mesh
+            whose names leave a doubt is refused.
         columns: Read only these columns.
         transform: Applied to each row, in the workers. Decode images and audio here.
         seed_transform: Seed the global generators of torch (on the CPU), NumPy and `random` before
@@ -148,6 +152,13 @@ class RankDataset(IterableDataset[Any]):
             share = share.of_worker(worker.id, worker.num_workers)
         return RowIterator.of(self._row_lists, share, self._pipeline.identity)
 
+    def _on(self: _Self, cluster: Cluster, ranks: Ranks) -> _Self:
+        """The same data on another cluster, with an epoch of its own that starts as this one's."""
+        other = copy.copy(self)
+        other._cluster, other._ranks, other._cursor = cluster, ranks, Cursor()
+        other._cursor.set_epoch(self._cursor.epoch)
+        return other
+
     def _share(self, position: Position) -> Share:
         """This rank's batches from `position` to the end of its epoch."""
         return self._cluster.share(self._pipeline.blend, position, *self._ranks.resolve())
@@ -165,8 +176,9 @@ class RankDataset(IterableDataset[Any]):
         return rows
 
     def _warn(self, share: Share) -> None:
-        """Give the warnings about the plan: once, and on rank 0."""
+        """Give the warnings about the ranks and the plan: once, and on rank 0."""
         if share.rank == 0 and not self._has_warned:
             self._has_warned = True
-            for message in self._pipeline.warnings(self._share(Position(share.epoch))):
+            whole_epoch = self._share(Position(share.epoch))
+            for message in self._ranks.warnings() + self._pipeline.warnings(whole_epoch):
                 warnings.warn(message, stacklevel=4)  # The caller of the public class.

@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import without_replicas
+from shardfmt.torch.launchers import hint_of_other_ranks, launched_place
 from shardfmt.torch.mesh import data_parallel_place
 
 
@@ -63,13 +64,25 @@ class Ranks:
             rank, size = own_rank, own_size
         return without_replicas(int(rank), int(size), self.replication)
 
+    def warnings(self) -> list[str]:
+        """Say so if this process takes itself for the only one, and may not be."""
+        if self.world_size is not None or self._surroundings() is not None:
+            return []
+        if (hint := hint_of_other_ranks()) is None:
+            return []
+        return [
+            f"This process reads all the data, although the environment has {hint}. If other "
+            "processes run beside it, start the process group first, or pass rank and world_size. "
+            "If it is alone, pass world_size=1."
+        ]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (self.rank, self.world_size, self.replication, _process_group())
 
     def _surroundings(self) -> tuple[int, int] | None:
         if self._parent and self._parent[0] == os.getpid() and get_worker_info() is not None:
             return self._parent[1]
-        return _process_group() or _environment()
+        return _process_group() or launched_place()
 
 
 def _received(rank: int, size: int, replication: int, group: tuple[int, int] | None) -> Ranks:
@@ -81,16 +94,3 @@ def _process_group() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return None
-
-
-def _environment() -> tuple[int, int] | None:
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not rank and size in (None, "", "1"):
-        return None
-    try:
-        return int(rank or ""), int(size or "")
-    except ValueError:
-        raise UsageError(
-            f"The environment has RANK={rank!r} and WORLD_SIZE={size!r}, but both must be numbers. "
-            "Set both, start the process group first, or pass rank and world_size."
-        ) from None

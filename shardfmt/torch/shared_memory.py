@@ -14,14 +14,15 @@ import pickle
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
-import numpy as np
 import torch
+
+from shardfmt.format.arrays import Array
 
 _BUFFER_SIZE = 2**40  # The file is sparse: only what is written takes memory.
 # From this size, mapping a tensor costs the main process less than copying it out of a buffer.
@@ -91,9 +92,12 @@ class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if not _is_ordinary_tensor(value) or _is_better_mapped(value):
             return NotImplemented
+        dense = value.resolve_conj().resolve_neg()
+        if not dense.is_contiguous():
+            dense = dense.clone()  # It closes gaps, but keeps an order such as channels last.
         # As bytes, since NumPy lacks some of torch's types.
-        data = value.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-        return _tensor, (data.numpy(), value.dtype, tuple(value.shape))
+        data = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        return _tensor, (data, dense.dtype, tuple(dense.shape), dense.stride())
 
 
 def _is_ordinary_tensor(value: Any) -> bool:
@@ -110,8 +114,8 @@ def _is_better_mapped(tensor: torch.Tensor) -> bool:
     return shutil.disk_usage("/dev/shm").free > _ROOM_FOR_TENSORS * tensor.untyped_storage().size()
 
 
-def _tensor(data: "np.ndarray[Any, Any]", dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
-    return torch.from_numpy(data).view(dtype).view(shape)
+def _tensor(data: Array, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    return torch.from_numpy(data).view(dtype).as_strided(shape, strides)
 
 
 class _Buffer(io.RawIOBase):

@@ -5,10 +5,12 @@ could go stale, whether they persist or not.
 """
 
 import errno
+import pickle
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count, islice
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from shardfmt.torch.shared_memory import SharedBuffers
 
 # A message from a worker costs as much as building several batches of tokens.
 _MESSAGE_TOKENS, _MOST_BATCHES_A_MESSAGE = 2**17, 16
+_SHM_FIX = "Free or enlarge it (in Docker, with --shm-size), or pass num_workers=0."
 
 
 class WorkerPool:
@@ -38,6 +41,8 @@ class WorkerPool:
         self._workers = max(1, settings["num_workers"])
         self._tasks = _Tasks(self._workers, settings["prefetch_factor"] or 1)
         self._worker = _Worker(builder)
+        if settings["worker_init_fn"] is not None:
+            settings = settings | {"worker_init_fn": partial(_init, settings["worker_init_fn"])}
         self._loader = DataLoader(
             self._worker, None, sampler=self._tasks, collate_fn=_unchanged, **settings
         )
@@ -66,20 +71,21 @@ class WorkerPool:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            raise UsageError(
-                "Workers cannot start, because /dev/shm is full. Free or enlarge it (in Docker, "
-                "with --shm-size), or pass num_workers=0."
-            ) from error
+            raise UsageError(f"Workers cannot start, as /dev/shm is full. {_SHM_FIX}") from error
         # This runs when the pool is dropped, and at exit before multiprocessing waits for children.
         self._end_workers = Finalize(self, _end_workers, [self._messages], exitpriority=0)
 
     def _wake(self) -> None:
         """Set persistent workers to the new tasks, or stop them if one has died meanwhile."""
-        with suppress(RuntimeError):  # torch's word for a dead worker, or one that has timed out.
-            if all(process.is_alive() for process in self._messages._workers):
-                iter(self._loader)
-                return
-        self._stop()
+        is_awake = False
+        try:
+            with suppress(RuntimeError):  # As torch reports a worker that is dead or too slow.
+                if all(process.is_alive() for process in self._messages._workers):
+                    iter(self._loader)
+                    is_awake = True
+        finally:
+            if not is_awake:  # Also after Ctrl-C, which would leave old messages in the pipe.
+                self._stop()
 
     def _stop(self) -> None:
         self._messages = self._loader._iterator = None
@@ -130,9 +136,12 @@ def _end_workers(messages: Any) -> None:
             process.kill()
         messages._workers_done_event = threading.Event()
     messages._shutdown_workers()
-    for process in processes:  # torch asks only with SIGTERM, and at exit not at all.
-        process.kill()
-        process.join(5)
+    # At exit, torch does nothing. And a worker that is stopped or stuck may ignore SIGTERM.
+    for end in ("terminate", "kill"):
+        for process in processes:
+            getattr(process, end)()
+        for process in processes:
+            process.join(1)
 
 
 class _Task(NamedTuple):
@@ -179,14 +188,40 @@ class _Worker(Dataset[Any]):
         self._stream: Iterator[tuple[int, Built]] = iter(())
 
     def __getitem__(self, task: _Task) -> Any:
-        worker = get_worker_info()
+        if (worker := get_worker_info()) is None:
+            return self._message(task, 1, for_sending=False)
+        with _errors_made_sendable():
+            message = self._message(task, worker.num_workers, for_sending=True)
+            return self._buffers.put(task.buffer, message)
+
+    def _message(self, task: _Task, stride: int, for_sending: bool) -> Any:
+        """The batches, after the number of the first one's step."""
         if task.share is not None:
-            stride = worker.num_workers if worker else 1
-            batches = self._builder.batches(task.share.of_worker(task.step, stride), bool(worker))
+            batches = self._builder.batches(task.share.of_worker(task.step, stride), for_sending)
             self._stream = zip(count(task.step, stride), batches)
         built = dict(islice(self._stream, task.batches))
-        message = min(built, default=None), list(built.values())
-        return self._buffers.put(task.buffer, message) if worker else message
+        return min(built, default=None), list(built.values())
+
+
+def _init(worker_init_fn: Callable[[int], None], number: int) -> None:
+    with _errors_made_sendable():
+        worker_init_fn(number)
+
+
+@contextmanager
+def _errors_made_sendable() -> Iterator[None]:
+    """torch sends an error's class to the main process, which waits for ever if that fails."""
+    try:
+        yield
+    except Exception as error:
+        # torch names its files in /dev/shm like this.
+        if "</torch_" in str(error) and "No space left" in str(error):
+            raise UsageError(f"A worker's batch does not fit in /dev/shm. {_SHM_FIX}") from error
+        try:
+            pickle.dumps(type(error))
+        except (AttributeError, pickle.PicklingError):
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise
 
 
 def _unchanged(message: Any) -> Any:

@@ -77,6 +77,26 @@ def test_bundles_of_packed_batches_take_the_buffers(tmp_path):
     assert bytes_on_buffers(batches) > 50_000
 
 
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.rand(4, 6).bfloat16()[1:, ::2],
+        torch.arange(3).expand(2, 3),
+        torch.tensor([1j, 2]).conj(),
+        torch.tensor(True),
+        torch.empty(0, 3),
+        torch.ones(2, requires_grad=True),
+        torch.arange(2**20 + 1),
+    ],
+)
+def test_any_tensor_arrives_as_its_clone_would_be(tensor):
+    buffers = SharedBuffers()
+    arrived = pickle.loads(pickle.dumps(buffers.put(0, tensor)))
+    torch.testing.assert_close(arrived, tensor.clone(), rtol=0, atol=0, check_stride=True)
+    assert arrived.requires_grad == tensor.requires_grad
+
+
 def test_batches_are_whole_on_leaving_the_pipe_where_torch_pins_them():
     buffers, values = SharedBuffers(), torch.arange(100_000)
     sent = pickle.dumps(buffers.put(3, [{"values": values}]))
