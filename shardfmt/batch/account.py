@@ -37,7 +37,7 @@ FOR_A_WARNING = Effort(files=1, overlong=16, runs=1)
 
 
 @dataclass
-class Tally:
+class SampleCount:
     """How many samples something is true of, and the position of one."""
 
     count: float = 0
@@ -53,12 +53,12 @@ class Tally:
 
 
 @dataclass
-class Account:
-    unlabelled: Tally = field(default_factory=Tally)
+class LabelAccount:
+    unlabelled: SampleCount = field(default_factory=SampleCount)
     """Samples that have no label of their own."""
-    cut_short: Tally = field(default_factory=Tally)
+    cut_short: SampleCount = field(default_factory=SampleCount)
     """Samples whose labels are all truncated away."""
-    parted: Tally = field(default_factory=Tally)
+    parted: SampleCount = field(default_factory=SampleCount)
     """Samples with labels in another row than some of the prompt before them."""
     tokens: float = 0
     trained: float = 0
@@ -68,9 +68,9 @@ class Account:
 
 def account_of(
     reader: Reader, column: str, rules: Rules, trained: Trained, effort: Effort
-) -> Account:
+) -> LabelAccount:
     """Overlong samples may be rare, so they are sought out, and counted apart from the others."""
-    account = Account()
+    account = LabelAccount()
 
     def count(tables: Iterable[pa.Table], indices: Ints, scale: float, of_overlong: bool) -> None:
         held = list(tables)
@@ -96,10 +96,10 @@ def account_of(
     return account
 
 
-def summarise(accounts: list[Account], blend: Blend, names: list[str]) -> dict[str, Any]:
+def summarise(accounts: list[LabelAccount], blend: Blend, names: list[str]) -> dict[str, Any]:
     """The accounts of a blend's sources as keys of its plan, with counts for an epoch."""
-    examples = {
-        "overlong_samples": [plan.counts and plan.counts.first_overlong for plan in blend.plans],
+    examples: dict[str, list[int | None]] = {
+        "overlong_samples": [p.counts.first_overlong if p.counts else None for p in blend.plans],
         "unlabelled_samples": [(each.cut_short or each.unlabelled).example for each in accounts],
         "parted_samples": [each.parted.example for each in accounts],
     }
@@ -124,10 +124,10 @@ def summarise(accounts: list[Account], blend: Blend, names: list[str]) -> dict[s
     }
 
 
-def warnings_of(account: Account, rules: Rules, where: str) -> list[str]:
+def warnings_of(account: LabelAccount, rules: Rules, where: str) -> list[str]:
     """What a user must be told before training."""
 
-    def samples(tally: Tally) -> str:
+    def samples(tally: SampleCount) -> str:
         count = max(1, round(tally.count))
         amount = f"{'' if account.is_exact else 'About '}{count:,} sample{'s' * (count > 1)}"
         return f"{amount} of {where}, such as sample {tally.example},"
@@ -168,7 +168,7 @@ def _find_overlong(
 
 
 def _count(
-    account: Account,
+    account: LabelAccount,
     rules: Rules,
     lengths: Ints,
     trained: Flags,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardfmt.batch.builder import Builder
+from shardfmt.batch.assembler import Assembler
 from shardfmt.batch.rows import Rows, Window
 from shardfmt.format.arrays import Flags, Ints
 from shardfmt.plan.arrangement import Arrangement
@@ -36,8 +36,8 @@ class BlockFetcher:
     A window's rows follow from its samples' lengths, so the window itself need not be read.
     """
 
-    def __init__(self, readers: Sequence[Reader], blend: Blend, builder: Builder) -> None:
-        self._readers, self._builder = readers, builder
+    def __init__(self, readers: Sequence[Reader], blend: Blend, assembler: Assembler) -> None:
+        self._readers, self._assembler = readers, assembler
         self._epoch = functools.lru_cache(2)(blend.epoch)
         self._blocks = [Blocks(reader, _BLOCK_BYTES // len(readers)) for reader in readers]
         self._lengths = [functools.cache(reader.all_lengths) for reader in readers]
@@ -50,8 +50,8 @@ class BlockFetcher:
 
     def batch(self, epoch: int, positions: Ints, filler: Flags, widest: bool = False) -> Any:
         """One batch, in narrow types. With `widest`, its rows stack with those of any other."""
-        builder = self._builder.widest() if widest else self._builder
-        return next(builder.batches(self.take(epoch, positions), [len(positions)], filler, True))
+        assembler = self._assembler.widest() if widest else self._assembler
+        return next(assembler.batches(self.take(epoch, positions), [len(positions)], filler, True))
 
     def take(self, epoch: int, positions: Ints) -> Rows:
         slots = self._epoch(epoch).slots(positions)
@@ -65,7 +65,7 @@ class BlockFetcher:
         samples, part = window.whole.part(window.rows[window.positions.searchsorted(positions)])
         indices, tokens = window.indices[samples], int(part.pieces.length.sum())
         tables = [table for _, table in self._blocks[window.source].pick(indices.tolist())]
-        return self._builder.hold(
+        return self._assembler.hold(
             Window(window.source, tables, indices, tokens, lambda _: part, slice(None))
         )
 
@@ -74,7 +74,7 @@ class BlockFetcher:
             return window
         slot = self._epoch(epoch).slot(number)
         indices = self._readers[slot.source].runs.indices(slot.runs)
-        column = self._builder.token_columns[slot.source]
+        column = self._assembler.token_columns[slot.source]
         lengths = self._lengths[slot.source](column)[indices] if column else np.zeros_like(indices)
         whole = slot.arrange(lengths.astype(np.int64))
         window = _PlannedWindow(slot.source, indices, whole, *self._epoch(epoch).rows_in(number))

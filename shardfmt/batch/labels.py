@@ -137,7 +137,7 @@ class Statements:
             restarts = (positions[1:] < positions[:-1]) | (positions[1:] == 0)
             found.append(1 + np.flatnonzero(restarts))
         found += [self._stated_ends(name, *stated) for name, stated in lists.items()]
-        starts = np.unique(np.concatenate(found))
+        starts: Ints = np.unique(np.concatenate(found))
         starts = starts[self.offsets[self.offsets.searchsorted(starts)] != starts]
         if (padding := self.per_token.get(PADDING)) is not None:
             starts = starts[padding[starts] != 0]
@@ -152,7 +152,8 @@ class Statements:
         if name == SEQUENCE_LENGTHS:
             totals = offsets_of(values)
             within = totals[1:] - totals[firsts[sample]]
-        ends, limits = self.offsets[sample] + within, self.offsets[sample + 1]
+        ends: Ints = self.offsets[sample] + within
+        limits = self.offsets[sample + 1]
         is_wrong = (within < 0) | (ends > limits) | (np.diff(ends, prepend=0) < 0)
         # Only padding may follow a sample's last sequence.
         lasts = firsts[1:][counts > 0] - 1

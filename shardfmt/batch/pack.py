@@ -8,14 +8,14 @@ import numpy as np
 from shardfmt.batch.columns import TokenColumns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.labels import STARTS, Statements
-from shardfmt.batch.tokens import Columns, TokenBuilder
+from shardfmt.batch.tokens import Columns, TokenAssembler
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints
 from shardfmt.format.labels import LABELS, POSITIONS
 from shardfmt.plan.layouts import Pack
 
 
-class PackBuilder(TokenBuilder):
+class PackAssembler(TokenAssembler):
     _layout: Pack
     shares_rows = filler_is_ignored = True
 

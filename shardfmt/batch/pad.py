@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.batch.builder import Builder, ragged_columns
+from shardfmt.batch.assembler import Assembler, ragged_columns
 from shardfmt.batch.columns import BUILT, TokenColumns
 from shardfmt.batch.grid import Grid
-from shardfmt.batch.kernel import holding
+from shardfmt.batch.kernel import Origin, holding
 from shardfmt.batch.labels import Statements
 from shardfmt.batch.rows import HELD, LENGTH, SAMPLE, START, ByHeld, Held, Rows, spans
 from shardfmt.batch.token_reader import signed
-from shardfmt.batch.tokens import TRAINED, Columns, TokenBuilder
+from shardfmt.batch.tokens import TRAINED, Columns, TokenAssembler
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.gather import gather
@@ -29,7 +29,7 @@ from shardfmt.read.reader import Reader
 _PADDED_WITH_ZERO = ("mask", "masks", POSITIONS, "token_type_ids")
 
 
-class PadBuilder(TokenBuilder):
+class PadAssembler(TokenAssembler):
     """Beside the per-token keys, it delivers columns that do not pair with the tokens."""
 
     _layout: Pad
@@ -54,7 +54,7 @@ class PadBuilder(TokenBuilder):
         else:  # Another column, such as start_positions, may be the target, and is a copy.
             self.filler_is_ignored = LABELS in self._built or not self._others
 
-    def widest(self) -> Builder:
+    def widest(self) -> Assembler:
         layout, widest = self._layout, copy.copy(self)
         if not layout.length:
             longest = max(source.reader.longest(source.tokens) for source in self._sources)
@@ -134,7 +134,8 @@ class PadBuilder(TokenBuilder):
         places = grid.pieces.copy()
         places[:, START] = pieces.array([offsets_of(lengths)[:-1] for lengths, _ in found])
         places[:, LENGTH] = pieces.array([lengths for lengths, _ in found])
-        origins, dtype = [items for _, items in found], self._types[name]
+        origins: list[Origin] = [items for _, items in found]
+        dtype = self._types[name]
         if is_target(name):
             dtype = dtype if dtype is None or dtype.kind == "f" else None
             origins, places[grid.filler, HELD] = [*origins, IGNORE], len(origins)

@@ -9,11 +9,11 @@ import numpy as np
 
 from shardfmt import options
 from shardfmt.batch import account
+from shardfmt.batch.assembler import Assembler, ragged_columns
 from shardfmt.batch.blocks import BlockFetcher
-from shardfmt.batch.builder import Builder, ragged_columns
-from shardfmt.batch.pack import PackBuilder
-from shardfmt.batch.pad import PadBuilder
-from shardfmt.batch.plain import PlainBuilder
+from shardfmt.batch.pack import PackAssembler
+from shardfmt.batch.pad import PadAssembler
+from shardfmt.batch.plain import PlainAssembler
 from shardfmt.batch.stored_plan import StoredPlan
 from shardfmt.batch.windows import WindowFetcher
 from shardfmt.format.combine import common_tokenizer
@@ -39,7 +39,7 @@ class Pipeline:
 
     1. The plan, `blend`, says which pieces of which samples make the row at each position.
     2. A fetcher gets those samples: `stream` by whole windows, `random_access` by single blocks.
-    3. The layout's builder turns the rows into a list of samples, or into a dict of arrays.
+    3. The layout's assembler turns the rows into a list of samples, or into a dict of arrays.
 
     It holds no position, so any number of passes can use it at once.
     """
@@ -56,15 +56,15 @@ class Pipeline:
         self.names = [reader.store.location for reader in readers]
         common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
         rules = rules_of(layout)
-        self._builder = _builder_for(
+        self._assembler = _assembler_for(
             readers, layout, options.names("columns", columns), self.is_mix
         )
-        self.keys = self._builder.keys
-        self.filler_is_ignored = self._builder.filler_is_ignored
-        self.stores_positions = self._builder.stores_positions
+        self.keys = self._assembler.keys
+        self.filler_is_ignored = self._assembler.filler_is_ignored
+        self.stores_positions = self._assembler.stores_positions
 
         self._stored_plans, plans = [], []
-        for reader, column in zip(readers, self._builder.token_columns, strict=True):
+        for reader, column in zip(readers, self._assembler.token_columns, strict=True):
             stored = StoredPlan(reader, rules.describe(column), order)
             lengths = functools.partial(reader.all_lengths, column or "")
             plans.append(Plan(_metadata(reader, column), rules, order, lengths, stored.reuse))
@@ -82,23 +82,23 @@ class Pipeline:
 
         `activity` counts the reads, and is cancelled at the end.
         """
-        blend, builder = self.blend, self._builder
+        blend, assembler = self.blend, self._assembler
         raw_size = blend.total([int(plan.metadata.raw_sizes.sum()) for plan in blend.plans])
-        group = min(builder.most_rows, _GROUP_BYTES * blend.rows // max(1, raw_size))
+        group = min(assembler.most_rows, _GROUP_BYTES * blend.rows // max(1, raw_size))
 
         def batches(windows: WindowFetcher, steps: Any) -> Iterator[Any]:
             turns, filler = share.deal.turns(share.rank, steps)
             rows = windows.take(share.lanes.positions(turns))
             windows.release(int(steps[-1]))
-            return builder.batches(rows, share.deal.sizes(steps).tolist(), filler, narrow)
+            return assembler.batches(rows, share.deal.sizes(steps).tolist(), filler, narrow)
 
-        with closing(WindowFetcher(self.readers, blend, builder, share, activity)) as windows:
+        with closing(WindowFetcher(self.readers, blend, assembler, share, activity)) as windows:
             for steps in share.steps(group):
                 yield from batches(windows, steps)
 
     def random_access(self) -> BlockFetcher:
         """Gives batches of any rows. It keeps recent blocks, so make one for each process."""
-        return BlockFetcher(self.readers, self.blend, self._builder)
+        return BlockFetcher(self.readers, self.blend, self._assembler)
 
     def ragged_columns(self) -> frozenset[str]:
         return ragged_columns(self.readers)
@@ -127,25 +127,25 @@ class Pipeline:
         return [stored.store(plan.counts) for stored, plan in pairs if plan.counts]
 
     @functools.cached_property
-    def _accounts(self) -> list[account.Account]:
+    def _accounts(self) -> list[account.LabelAccount]:
         return self._count(account.FOR_A_PLAN)
 
-    def _count(self, effort: account.Effort) -> list[account.Account]:
+    def _count(self, effort: account.Effort) -> list[account.LabelAccount]:
         """An account for each source. It is empty for those that give no rows."""
         return [
-            self._builder.account(source, effort) if quota else account.Account()
+            self._assembler.account(source, effort) if quota else account.LabelAccount()
             for source, quota in enumerate(self.blend.quotas)
         ]
 
 
-def _builder_for(
+def _assembler_for(
     readers: list[Reader], layout: Layout, columns: tuple[str, ...] | None, is_mix: bool
-) -> Builder:
+) -> Assembler:
     if isinstance(layout, Pack):
-        return PackBuilder(readers, layout, columns, is_mix)
+        return PackAssembler(readers, layout, columns, is_mix)
     if isinstance(layout, Pad):
-        return PadBuilder(readers, layout, columns, is_mix)
-    return PlainBuilder(readers, columns, is_mix)
+        return PadAssembler(readers, layout, columns, is_mix)
+    return PlainAssembler(readers, columns, is_mix)
 
 
 def _metadata(reader: Reader, column: str | None) -> Metadata:

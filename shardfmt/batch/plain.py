@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.batch.builder import SOURCE, Builder, own_columns
+from shardfmt.batch.assembler import SOURCE, Assembler, own_columns
 from shardfmt.batch.rows import SAMPLE, ByHeld, Held, Rows, Window, spans
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
@@ -16,7 +16,7 @@ from shardfmt.read.samples import Sample, as_struct, compact_type, sample_type, 
 _LARGE_SAMPLE = 16 * 1024
 
 
-class PlainBuilder(Builder):
+class PlainAssembler(Assembler):
     """Holds small samples as Arrow arrays, and makes Python values of them a few batches at a time.
 
     Large samples, such as images, cost nothing but copying. So they become Python values as they

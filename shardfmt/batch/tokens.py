@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardfmt import options
-from shardfmt.batch.account import Account, Effort, account_of
-from shardfmt.batch.builder import SOURCE, Builder, own_columns
+from shardfmt.batch.account import Effort, LabelAccount, account_of
+from shardfmt.batch.assembler import SOURCE, Assembler, own_columns
 from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.kernel import COUNT, Origin
@@ -33,7 +33,7 @@ Columns = dict[str, Iterator[Any]]
 """For each key, its value in each batch."""
 
 
-class TokenBuilder(Builder):
+class TokenAssembler(Assembler):
     """Builds batches of tokens.
 
     1. `hold` copies a window's per-token columns end to end, as narrow as they are stored, and has
@@ -129,7 +129,7 @@ class TokenBuilder(Builder):
         parts = zip(batches, spans(sizes), strict=True)
         return (_with_filler_tokens(batch, filler[span], ids[span]) for batch, span in parts)
 
-    def account(self, source: int, effort: Effort) -> Account:
+    def account(self, source: int, effort: Effort) -> LabelAccount:
         columns = self._sources[source]
 
         def trained(tables: list[pa.Table], tokens: int, indices: Ints) -> tuple[Ints, Flags]:
@@ -142,7 +142,7 @@ class TokenBuilder(Builder):
             return samples.lengths, flags
 
         if not columns.states_labels:
-            return Account()
+            return LabelAccount()
         return account_of(columns.reader, columns.tokens, rules_of(self._layout), trained, effort)
 
     def _column(self, grid: Grid, key: str) -> Iterator[Array]:

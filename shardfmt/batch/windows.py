@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from shardfmt.batch.builder import Builder
+from shardfmt.batch.assembler import Assembler
 from shardfmt.batch.rows import Rows, Window
 from shardfmt.format.arrays import Ints
 from shardfmt.format.manifest import manifest_file
@@ -40,11 +40,11 @@ class WindowFetcher:
         self,
         readers: Sequence[Reader],
         blend: Blend,
-        builder: Builder,
+        assembler: Assembler,
         share: Share,
         activity: Activity,
     ) -> None:
-        self._readers, self._builder, self._share = readers, builder, share
+        self._readers, self._assembler, self._share = readers, assembler, share
         self._epoch = blend.epoch(share.epoch)
         self._open: dict[int, _OpenWindow] = {}
         self._coming: tuple[int, Future[_OpenWindow]] | None = None
@@ -106,7 +106,7 @@ class WindowFetcher:
             arrange=slot.arrange,
             needed=in_epoch[steps >= 0],
         )
-        rows = self._builder.hold(window)
+        rows = self._assembler.hold(window)
         if len(rows) != slot.rows:
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
         rows = rows.take(in_epoch[steps >= 0])

@@ -21,35 +21,35 @@ def inspect(
 ) -> None:
     """Show a dataset's columns, sizes and lengths."""
     from shardfmt.read.dataset import open as open_dataset
-    from shardfmt.read.description import facts_of
+    from shardfmt.read.description import describe_dataset
 
     data = open_dataset(folder, split=split, version=version)
-    facts = facts_of(data._reader)
+    about = describe_dataset(data._reader)
     if duplicates:
-        facts["duplicates"] = data._ids.duplicates()
+        about["duplicates"] = data._ids.duplicates()
     if as_json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(about, indent=2))
         return
     rows = [
-        ("Version", facts["version"]),
-        ("Samples", f"{facts['samples']:,}"),
-        ("Shards", f"{facts['shards']:,}"),
-        ("Stored", f"{size(facts['stored_bytes'])} ({size(facts['raw_bytes'])} uncompressed)"),
-        ("Fingerprint", facts["fingerprint"]),
+        ("Version", about["version"]),
+        ("Samples", f"{about['samples']:,}"),
+        ("Shards", f"{about['shards']:,}"),
+        ("Stored", f"{size(about['stored_bytes'])} ({size(about['raw_bytes'])} uncompressed)"),
+        ("Fingerprint", about["fingerprint"]),
     ]
-    if tokenizer := facts["tokenizer"]:
+    if tokenizer := about["tokenizer"]:
         text = "{name} ({vocab_size:,} ids, end token {eos_id}, pad token {pad_id})"
         rows.append(("Tokeniser", text.format(**tokenizer)))
-    if trained := facts.get("trained"):
+    if trained := about.get("trained"):
         about = "" if trained["exact"] else "about "
         rows.append(("Trained", f"{about}{trained['share']:.1%} of the chats' tokens"))
-    if repeats := facts.get("duplicates"):
+    if repeats := about.get("duplicates"):
         text = f"{counted(repeats['samples'], 'sample')}, repeating {counted(repeats['ids'], 'id')}"
         rows.append(("Duplicates", text if repeats["samples"] else "none"))
     say_table(rows)
     say("\nColumns")
-    say_table(list(facts["columns"].items()), "  ")
-    for name, lengths in facts["lengths"].items():
+    say_table(list(about["columns"].items()), "  ")
+    for name, lengths in about["lengths"].items():
         _show_lengths(name, lengths)
 
 

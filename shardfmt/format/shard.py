@@ -13,7 +13,7 @@ import zstandard
 from shardfmt.format import arrays, types
 from shardfmt.format.checksums import checksum
 from shardfmt.format.manifest import Shard
-from shardfmt.format.tables import Table, encode_table
+from shardfmt.format.tables import IndexTable, encode_table
 
 BLOCK_SIZE = 256 * 1024
 RUN_SIZE = 2 * 1024 * 1024
@@ -44,8 +44,8 @@ class EncodedShard:
     """What the manifest and the index files need to know about a finished shard."""
 
     entry: Shard
-    runs: Table
-    lengths: Table
+    runs: IndexTable
+    lengths: IndexTable
     null_items: set[str]
 
 
@@ -191,5 +191,5 @@ def _has_lengths(kind: pa.DataType) -> bool:
     return types.is_list(kind) and (types.is_number_list(kind) or kind.value_type == pa.null())
 
 
-def _table(rows: list[dict[str, int]]) -> Table:
+def _table(rows: list[dict[str, int]]) -> IndexTable:
     return {name: np.array([row[name] for row in rows], np.uint64) for name in rows[0]}

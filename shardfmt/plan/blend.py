@@ -7,7 +7,7 @@ import numpy as np
 
 from shardfmt.format.arrays import Ints, offsets_of
 from shardfmt.plan.arrangement import Arrangement
-from shardfmt.plan.planner import Pass, Plan
+from shardfmt.plan.planner import PassOrder, Plan
 
 _STRETCH = 16
 
@@ -100,7 +100,7 @@ class Slot:
 
     source: int
     plan: Plan
-    within: Pass
+    within: PassOrder
     place: int
 
     @property
@@ -120,7 +120,7 @@ class Epoch:
 
     def __init__(self, blend: Blend, epoch: int) -> None:
         self.blend = blend
-        self._passes: list[tuple[int, Pass, int]] = []  # The last is its first row's number.
+        self._passes: list[tuple[int, PassOrder, int]] = []  # The last is its first row's number.
         starts = [np.zeros(0, np.int64)]
         for source, (plan, quota) in enumerate(zip(blend.plans, blend.quotas, strict=True)):
             first, end = epoch * quota, (epoch + 1) * quota
@@ -159,7 +159,7 @@ class Epoch:
             )
         return np.where(np.diff(self._starts) > 0, np.concatenate(sizes), 0)
 
-    def _find(self, slot: int) -> tuple[tuple[int, Pass, int], int]:
+    def _find(self, slot: int) -> tuple[tuple[int, PassOrder, int], int]:
         number = int(self._first_slots.searchsorted(slot, side="right")) - 1
         return self._passes[number], slot - int(self._first_slots[number])
 

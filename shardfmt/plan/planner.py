@@ -77,7 +77,7 @@ Reuse = Callable[[Callable[[], Counts]], Counts]
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassOrder:
     """The windows in a pass's order. The one in `slot` holds the rows from `starts[slot]`."""
 
     windows: Windows
@@ -118,7 +118,7 @@ class Plan:
         self.kept_samples = int(metadata.samples.sum()) - self.losses.dropped_samples
         self.kept_tokens = int(metadata.tokens.sum()) - self.losses.dropped_tokens
 
-    def one_pass(self, epoch: int) -> Pass:
+    def one_pass(self, epoch: int) -> PassOrder:
         seed = self.order.seed
         if self._packed is None:
             grouped = self._group("windows", seed, epoch)
@@ -126,11 +126,11 @@ class Plan:
         else:
             grouped, counts = self._packed, self._rows
         if not self.order.shuffle:
-            return Pass(grouped, np.arange(len(grouped)), offsets_of(counts), None)
+            return PassOrder(grouped, np.arange(len(grouped)), offsets_of(counts), None)
         order = random_for("order", seed, epoch).permutation(len(grouped))
-        return Pass(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
+        return PassOrder(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
 
-    def arrange(self, within: Pass, slot: int, lengths: Ints) -> Arrangement:
+    def arrange(self, within: PassOrder, slot: int, lengths: Ints) -> Arrangement:
         """The rows of a window, given its samples' lengths in stored order."""
         random = None if within.labels is None else random_for(*within.labels, slot)
         return self.rules.arrange(lengths, random, self._fits.get(int(within.order[slot])))

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Ints
-from shardfmt.read.guess import Guess, fetch_around, is_worth_guessing
+from shardfmt.read.likely_bytes import LikelyBytes, fetch_around, is_worth_guessing
 from shardfmt.read.reader import Reader, Spans
 from shardfmt.storage.ahead import map_ahead
 
@@ -75,13 +75,13 @@ class Blocks:
         with closing(map_ahead(read, by_block, on_threads)) as found:
             yield from zip(by_block.values(), found, strict=True)
 
-    def _visit(self, shard: int, index: int) -> Guess | None:
+    def _visit(self, shard: int, index: int) -> LikelyBytes | None:
         """Fetch a remote shard's block table, and meanwhile where a sample likely lies."""
         reader = self._reader
         if shard in self._tables or not is_worth_guessing(reader, shard):
             return None
 
-        def guess() -> Guess | None:
+        def guess() -> LikelyBytes | None:
             if self._tables:
                 return fetch_around(reader, index)
             reader.runs  # noqa: B018  (A guess needs it, so the first one would save nothing.)
@@ -90,9 +90,9 @@ class Blocks:
         requests: list[Callable[[], Any]] = [partial(reader.blocks, shard), guess]
         table, guessed = map_ahead(lambda request: request(), requests, is_remote=True)
         self._tables.put(shard, table, 1)
-        return cast(Guess | None, guessed)
+        return cast(LikelyBytes | None, guessed)
 
-    def _block(self, spans: Spans, key: tuple[int, int], guess: Guess | None) -> pa.Table:
+    def _block(self, spans: Spans, key: tuple[int, int], guess: LikelyBytes | None) -> pa.Table:
         if (block := self._blocks.get(key)) is None:
             block = self._reader.read(spans, key[1], guess.of(spans, key[1]) if guess else None)
             self._blocks.put(key, block, size := int(spans.raw_size[key[1]]))

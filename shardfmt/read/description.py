@@ -14,7 +14,7 @@ _BIN_ENDS = np.array([0, *(2**power for power in range(33))])
 _SAMPLED_RUNS = 8
 
 
-def facts_of(reader: Reader) -> dict[str, Any]:
+def describe_dataset(reader: Reader) -> dict[str, Any]:
     manifest = reader.manifest
     lists = [name for name in manifest.lists if len(reader) and name != types.LOSS_MASK]
     has_mask = len(reader) and types.LOSS_MASK in manifest.lists
@@ -48,17 +48,17 @@ def _trained(reader: Reader) -> dict[str, Any]:
 
 
 def _lengths(reader: Reader, column: str) -> dict[str, Any]:
-    facts = reader.manifest.lists[column]
-    counts, shortest = np.zeros(len(_BIN_ENDS), np.int64), facts.longest
+    totals = reader.manifest.lists[column]
+    counts, shortest = np.zeros(len(_BIN_ENDS), np.int64), totals.longest
     for lengths in reader.lengths(column):
         counts += np.bincount(np.searchsorted(_BIN_ENDS, lengths), minlength=len(counts))
         shortest = min(shortest, int(lengths.min()))
-    first, last = np.searchsorted(_BIN_ENDS, [shortest, facts.longest])
+    first, last = np.searchsorted(_BIN_ENDS, [shortest, totals.longest])
     return {
-        "total": facts.tokens,
+        "total": totals.tokens,
         "min": shortest,
-        "max": facts.longest,
-        "mean": facts.tokens / len(reader),
+        "max": totals.longest,
+        "mean": totals.tokens / len(reader),
         "histogram": [
             {"min": int(end // 2 + 1) if end else 0, "max": int(end), "samples": int(count)}
             for end, count in zip(

@@ -16,7 +16,7 @@ from shardfmt.format import shard as shards
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.format.checksums import checksum, digest
 from shardfmt.format.manifest import Lengths, Manifest, decode_schema, index_file, manifest_file
-from shardfmt.format.tables import Table, concat_tables, decode_table
+from shardfmt.format.tables import IndexTable, concat_tables, decode_table
 from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.cache import Cache
 from shardfmt.storage.store import Check, Store
@@ -77,7 +77,7 @@ class Reader:
     def ragged_columns(self) -> frozenset[str]:
         """The columns of number lists that are not equally long in all samples."""
         lists = self.manifest.lists.items()
-        return frozenset(name for name, facts in lists if facts.tokens != facts.longest * len(self))
+        return frozenset(name for name, each in lists if each.tokens != each.longest * len(self))
 
     @functools.cached_property
     def runs(self) -> Spans:
@@ -140,15 +140,15 @@ class Reader:
         with self._decoding(index_file(name)):
             if len(table["length"]) != part.samples:
                 raise ValueError("it does not have a length for each sample")
-            facts = self.manifest.lists.get(column)
-            if facts and table["length"].max(initial=0) > facts.longest:
+            totals = self.manifest.lists.get(column)
+            if totals and table["length"].max(initial=0) > totals.longest:
                 raise ValueError("it has a length beyond the manifest's longest")
         return table["length"]
 
     def index_bytes(self, name: str) -> bytes:
         return self._checked(index_file(name), lambda data: digest(data) == name)
 
-    def index(self, name: str) -> Table:
+    def index(self, name: str) -> IndexTable:
         data = self.index_bytes(name)
         with self._decoding(index_file(name)):
             return decode_table(data)
@@ -182,7 +182,7 @@ class Reader:
         return self.decode(spans, number, self.fetch(spans, number, at_hand))
 
     @functools.cached_property
-    def run_table(self) -> Table:
+    def run_table(self) -> IndexTable:
         empty = dict.fromkeys(["size", "raw_size", "samples", "checksum"], np.zeros(0, np.uint8))
         tables = [empty, *map_ahead(self.index, self.manifest.runs, self.store.is_remote)]
         with self._decoding(manifest_file(self.number)):
@@ -219,7 +219,7 @@ def _key(name: str, start: int, size: int | None) -> str:
     return digest(f"{name} {start} {size}".encode())
 
 
-def _spans(table: Table, shard: Ints, offset: Ints, first_sample: int) -> Spans:
+def _spans(table: IndexTable, shard: Ints, offset: Ints, first_sample: int) -> Spans:
     if table["raw_size"].max(initial=0) > 4 * shards.MAX_SAMPLE_SIZE:
         raise ValueError("it claims a block of more than 4 GiB")
     if table["size"].max(initial=0) > 5 * shards.MAX_SAMPLE_SIZE or offset.min(initial=0) < 0:

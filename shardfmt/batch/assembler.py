@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardfmt.batch.account import Account, Effort
+from shardfmt.batch.account import Effort, LabelAccount
 from shardfmt.batch.rows import Rows, Window
 from shardfmt.format.arrays import Flags
 from shardfmt.read.reader import Reader
@@ -12,10 +12,10 @@ from shardfmt.read.reader import Reader
 SOURCE = "__source__"
 
 
-class Builder(ABC):
+class Assembler(ABC):
     """Turns windows into rows, and rows into batches, for one layout.
 
-    One builder serves all the sources of a mix, so that every batch has the same keys and types.
+    One assembler serves all the sources of a mix, so that every batch has the same keys and types.
     """
 
     keys: tuple[str, ...]
@@ -40,13 +40,13 @@ class Builder(ABC):
         With `narrow`, the caller prefers the smallest integer types to int64.
         """
 
-    def widest(self) -> "Builder":
-        """A builder whose rows stack with those of any other of its batches."""
+    def widest(self) -> "Assembler":
+        """An assembler whose rows stack with those of any other of its batches."""
         return self
 
-    def account(self, source: int, effort: Effort) -> Account:
+    def account(self, source: int, effort: Effort) -> LabelAccount:
         """What will be trained on of one source."""
-        return Account()
+        return LabelAccount()
 
 
 def own_columns(

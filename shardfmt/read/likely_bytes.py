@@ -11,7 +11,7 @@ _MOST_RUNS = 2**17  # A larger run table, of several MB, takes longer than the t
 
 
 @dataclass(frozen=True)
-class Guess:
+class LikelyBytes:
     """Unchecked bytes of a shard."""
 
     offset: int
@@ -30,7 +30,7 @@ def is_worth_guessing(reader: Reader, shard: int) -> bool:
     )
 
 
-def fetch_around(reader: Reader, index: int) -> Guess:
+def fetch_around(reader: Reader, index: int) -> LikelyBytes:
     """The bytes that hold a sample's block if the samples of its run are about equally large."""
     runs = reader.runs
     run = int(runs.first_sample.searchsorted(index, side="right")) - 1
@@ -42,4 +42,4 @@ def fetch_around(reader: Reader, index: int) -> Guess:
         for share in (max(0, middle - reach), min(1, middle + reach))
     )
     file = reader.manifest.shards[runs.shard[run]].file
-    return Guess(start, reader.store.read(file, start, end - start))
+    return LikelyBytes(start, reader.store.read(file, start, end - start))
