@@ -100,7 +100,8 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
     if keys := sorted({key for name in chosen for key in _PARTITION.findall(name)}):
         _warn(
             f"The folders in {place} are named by {checks.quoted(keys)}, which is not made a "
-            "column. To keep it, convert the table that pyarrow.parquet.read_table gives."
+            "column. To keep it, convert an Arrow table that has it, such as the one that "
+            "pyarrow.parquet.read_table gives for plain Parquet files."
         )
     return [listed(folder, name) for name in chosen]
 

@@ -97,6 +97,7 @@ def test_a_title_is_left_out_whatever_says_how_to_read_the_rest(tmp_path):
         ("a,b\r\r\nc;x,d\r\r\ne;y,f\r\r\n", {}, {"a": "c;x", "b": "d"}),
         ("id,\n\n1,x\n2,y\n", {"header": True}, {"id": "1", "column_2": "x"}),
         ("x,\n\na,b\nc,d\n", {"header": False}, {"column_1": "x", "column_2": ""}),
+        ("text\na\nb\n\nc; d\ne; f\n", {}, {"text": "a"}),
         ("text,,\nOne,,\n\nTwo,,\n", {}, {"text": "One"}),
     ],
 )
@@ -210,6 +211,8 @@ def test_quotes_that_come_late_in_a_tsv_are_taken_off_or_explained(tmp_path):
         ("My notes\nHi, you\nOh, no\nSo, what\n", ": most rows have 2 cells.*title"),
         ("a,b\nx,1,2\ny,3,4\nz,5,6\n", ": most rows have 3 cells.*title"),
         ("id,,\na,b,c\nd,e,f\n", ": the first row leaves 2 of 3 columns without a name"),
+        ("About,,Values\nid,text,n\n1,a,2\n3,b,4\n", ": the first row leaves 1 of 3 .*two header"),
+        ("a;;b\rc;1\r;d\r\ne;6\r\n", ", line 2: the row has 2 cells"),
         ("Sales\n\n1,a\n2,b\n", ": the first row may not be a header"),
         ("Sales\n\n\na,b\n" + "1,2\n" * 20 + "3\n", ", line 25: the row has 1 cell"),
         ("a,a\nx,y\n", ": two columns are named 'a'"),
@@ -234,9 +237,10 @@ def test_an_ambiguous_or_faulty_table_gets_a_message_that_names_the_cause(tmp_pa
     [
         ("item,mass\n,kg\na,1\nb,2\n", "first row below the header seems to hold units"),
         ("item,mass\na,1\nb,2\nTotal,3\n", "last row seems to hold totals"),
+        ("Our reviews\n\ntext\ngood\nbad\n", "first row may be a title"),
     ],
 )
-def test_a_row_of_units_or_totals_is_kept_with_a_warning(tmp_path, text, message):
+def test_a_row_that_may_be_no_sample_is_kept_with_a_warning(tmp_path, text, message):
     with pytest.warns(UserWarning, match=message):
         assert len(read(saved(tmp_path / "a.csv", text))) == 3
 

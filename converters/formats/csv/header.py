@@ -5,6 +5,7 @@ from collections import Counter
 
 from shardfmt import options as checks
 from shardfmt.converters.findings import Finding
+from shardfmt.converters.formats.csv.dialect import NAME
 from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 from shardfmt.format import types
@@ -39,7 +40,7 @@ def column_names(name: str, rows: list[list[str]], options: Options) -> tuple[st
     cells = [cell.strip() for cell in rows[0][:width]]
     fault = _too_narrow(cells, rows[1:])
     if options.header is None:
-        fault = fault or _like_data(cells, rows[1:]) or _mostly_unnamed(cells)
+        fault = fault or _like_data(cells, rows[1:]) or _mostly_unnamed(cells, rows[1:])
     names = [cell or f"column_{number + 1}" for number, cell in enumerate(cells)]
     if fault := fault or _repeated(names):
         raise InputError(f"{name}: {fault}")
@@ -86,8 +87,18 @@ def _like_data(cells: list[str], rows: list[list[str]]) -> str | None:
     return None
 
 
-def _mostly_unnamed(cells: list[str]) -> str | None:
-    if (unnamed := cells[1:].count("")) and (unnamed > 1 or len(cells) == 2):
+def _starts_with_names(rows: list[list[str]]) -> bool:
+    """Whether the first has only names, one of them above a column of numbers."""
+    return len(rows) > 2 and all(map(NAME.fullmatch, rows[0])) and has_number_column(rows[1:])
+
+
+def has_number_column(rows: list[list[str]]) -> bool:
+    return any(all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
+
+
+def _mostly_unnamed(cells: list[str], rows: list[list[str]]) -> str | None:
+    unnamed = cells[1:].count("")
+    if unnamed > 1 or (unnamed and (len(cells) == 2 or _starts_with_names(rows))):
         return (
             f"the first row leaves {unnamed} of {len(cells)} columns without a name. If it is a "
             f"title, or the upper of two header rows, remove it. {_SAY_WHICH}"

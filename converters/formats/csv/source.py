@@ -21,7 +21,12 @@ from shardfmt.converters.formats.csv.dialect import (
     is_blank,
 )
 from shardfmt.converters.formats.csv.quoting import starts_inside_quotes
-from shardfmt.converters.formats.csv.title import TITLE, find_title
+from shardfmt.converters.formats.csv.title import (
+    DOUBTFUL_TITLE,
+    TITLE,
+    find_title,
+    may_have_a_title,
+)
 from shardfmt.converters.formats.format import Format, Rank
 from shardfmt.converters.formats.records import not_utf8, set_aside, shown
 from shardfmt.converters.options import Options
@@ -70,6 +75,8 @@ def _sources(usual_delimiter: str, content: Content, options: Options) -> list[T
         raise InputError(f"{name}, line 1: {_TOO_LARGE}")
     names, has_header = header.column_names(name, rows, options), header.has_header(options)
     findings = [TITLE] if title else []
+    if options.header is None and has_header and may_have_a_title(head, rows):
+        findings.append(DOUBTFUL_TITLE)
     if has_header and header.starts_with_units(rows[1:]):
         findings.append(header.UNITS)
     layout = _Layout(dialect, names, has_header, len(content.preamble), findings)

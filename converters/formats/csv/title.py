@@ -1,5 +1,6 @@
 """A title above a table's header, as reports and spreadsheets have one."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -7,7 +8,7 @@ from itertools import islice
 from shardfmt.converters.files.content import Content
 from shardfmt.converters.findings import Finding
 from shardfmt.converters.formats.csv.dialect import NAME, Head, Hints, find_dialect, is_blank
-from shardfmt.converters.formats.csv.header import NUMBER, filled_width, has_header
+from shardfmt.converters.formats.csv.header import filled_width, has_header, has_number_column
 from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 
@@ -16,8 +17,14 @@ TITLE = Finding(
     "Such lines are left out. If they hold data, give them a cell for each column.",
     "file",
 )
+DOUBTFUL_TITLE = Finding(
+    "whose first row may be a title, as a blank line follows it",
+    "That row names the columns. If it is a title, remove it; if not, pass --header (header=True).",
+    "file",
+)
 
 _MOST_LINES = 10
+_BLANK_SECOND_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r(?!\n)|\n)[\r\n]")
 
 
 def find_title(content: Content, options: Options, hints: Hints) -> bytes:
@@ -40,6 +47,15 @@ def find_title(content: Content, options: Options, hints: Hints) -> bytes:
     return b""
 
 
+def may_have_a_title(head: Head, rows: list[list[str]]) -> bool:
+    """Whether a first row that fits the table reads like a title, and stands apart from names."""
+    if len(rows) < 3 or not _BLANK_SECOND_LINE.match(head.text):
+        return False
+    below = head.text.partition("\n")[2].lstrip()
+    has_names = all(NAME.fullmatch(cell) and " " not in cell for cell in rows[1])
+    return has_names and " " in "".join(rows[0]).strip() and not _BLANK_SECOND_LINE.match(below)
+
+
 def _filled_lines(lines: list[bytes]) -> Iterator[int]:
     return (number for number, line in enumerate(lines) if line.strip(b" \t\r\n,;|"))
 
@@ -47,22 +63,23 @@ def _filled_lines(lines: list[bytes]) -> Iterator[int]:
 def _is_title(above: bytes, head: Head, options: Options, hints: Hints) -> bool:
     dialect = find_dialect("", head, hints)
     rows = head.rows(dialect)
-    if not _is_table(rows) or _has_one_cell(rows[0]):
+    if len(rows) < 2 or not _is_table(rows) or _has_one_cell(rows[0]):
         return False
-    lines = above.decode(errors="replace").replace("\0", " ").split("\n")[:-1]
-    cells = list(dialect.rows([line.replace("\r", "") + "\n" for line in lines], strict=False))
+    lines = [line.decode(errors="replace").replace("\0", " ") for line in above.splitlines()]
+    cells = list(dialect.rows([line + "\n" for line in lines], strict=False))
     titles = [row for row in cells if any(map(str.strip, row))]
     if any(len(row) == len(rows[0]) and not _has_one_cell(row) for row in titles):
         return False
+    names = rows[0][: filled_width(rows[0])]
+    has_names = all(map(NAME.fullmatch, names)) and not dialect.is_spaced
     # Some files have a blank line after every row, and then one sets nothing apart.
-    is_apart = is_blank(cells[-1]) and head.text.split("\n", 2)[1:2] not in ([""], ["\r"])
+    is_apart = is_blank(cells[-1]) and not _BLANK_SECOND_LINE.match(head.text)
+    if has_header(options) and has_names:
+        return is_apart or _is_surely_a_title(titles, rows[1:])
+    # A row as wide as the table may be the very header or data that the user speaks of.
     is_padded = any(len(row) == len(rows[0]) for row in titles)
-    if not has_header(options):
-        return is_apart and not is_padded
-    has_names = all(map(NAME.fullmatch, rows[0][: filled_width(rows[0])]))
-    if is_apart:  # Under --header, a row as wide as the table may well be the header.
-        return has_names or not (is_padded and options.header)
-    return has_names and not dialect.is_spaced and _is_surely_a_title(titles, rows[1:])
+    is_in_doubt = is_padded and (options.header is not None or options.column_names is not None)
+    return is_apart and not is_in_doubt and 2 * len(rows) >= 3 * len(titles)
 
 
 def _is_table(rows: list[list[str]]) -> bool:
@@ -80,8 +97,7 @@ def _has_one_cell(row: list[str]) -> bool:
 
 def _is_surely_a_title(titles: list[list[str]], data: list[list[str]]) -> bool:
     """Else `text`, over lines such as `Hello,world`, might be one column that lacks its quotes."""
-    if not data or not all(_has_one_cell(row) or row[0].startswith("#") for row in titles):
+    if not all(_has_one_cell(row) or row[0].startswith("#") for row in titles):
         return False
     is_prose = len(titles) > 1 or " " in titles[0][0].strip()
-    columns = zip(*data, strict=False)
-    return is_prose or any(all(map(NUMBER.fullmatch, column)) for column in columns)
+    return is_prose or has_number_column(data)
