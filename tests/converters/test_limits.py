@@ -113,6 +113,43 @@ def test_a_value_stored_once_for_many_rows_is_unpacked_a_few_rows_at_a_time(tmp_
     assert chunk.records[0].as_py() == {"text": "a" * MIB}
 
 
+def skewed(form):
+    """Some short rows, and then far more large ones than fit in memory, in a few kilobytes."""
+    indices = np.repeat(np.arange(2, dtype=np.int8), [2000, 100_000])
+    texts = pa.DictionaryArray.from_arrays(indices, pa.array(["short", "a" * MIB]))
+    if form == "numbers":
+        return pa.FixedSizeListArray.from_arrays(pa.array(np.zeros(2**24, np.int64)), 2**17)
+    return pa.ListArray.from_arrays(np.arange(0, len(texts) + 1, 2), texts) if form else texts
+
+
+@pytest.mark.parametrize("form", [None, "lists", "numbers"])
+def test_parquet_rows_that_are_larger_than_their_file_says_come_a_few_at_a_time(tmp_path, form):
+    path, table = tmp_path / "a.parquet", pa.table({"v": skewed(form)})
+    pq.write_table(table, path, store_schema=False, dictionary_pagesize_limit=4 * MIB)
+    assert path.stat().st_size < MIB
+    before, size = pa.total_allocated_bytes(), 0
+    for chunk in chunks(path):
+        assert pa.total_allocated_bytes() - before < 64 * MIB
+        if (size := size + chunk.records.nbytes) > 50 * MIB:
+            break
+    assert size > 50 * MIB
+
+
+def test_a_parquet_row_that_unpacks_to_too_much_is_refused_as_that(tmp_path):
+    items = repeated("dictionary", 100_000)
+    table = pa.table({"list": pa.ListArray.from_arrays([0, 1, len(items)], items)})
+    path = tmp_path / "a.parquet"
+    pq.write_table(table, path, store_schema=False, dictionary_pagesize_limit=4 * MIB)
+    with pytest.raises(InputError, match=r"a\.parquet: the record is larger than"):
+        read(path)
+
+
+def test_records_that_each_have_their_own_key_come_a_few_at_a_time(tmp_path):
+    lines = (b'{"k%d": 1}\n' % (number % 1000) for number in range(80_000))
+    chunk = next(chunks(saved(tmp_path / "a.jsonl", b"".join(lines))))
+    assert 0 < chunk.records.nbytes < 32 * MIB
+
+
 @pytest.mark.parametrize("form", ["dictionary", "runs", "nulls"])
 def test_an_arrow_row_that_unpacks_to_too_much_is_refused(form):
     nulls = pa.Array.from_buffers(pa.null(), 2**40, [None])
