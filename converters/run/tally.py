@@ -8,10 +8,9 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
 from shardfmt.format import arrays, types
+from shardfmt.format.labels import IGNORE, LABELS, MASKS, PADDING
 
 TOKENS = "input_ids"
-_LABELS, _IGNORE = "labels", -100
-_MASKS = (types.LOSS_MASK, "completion_mask", "assistant_masks", "loss_mask", "attention_mask")
 
 # The reasons for which a record is left out, by their keys in a manifest. They need no `what`.
 DROPS = {
@@ -68,21 +67,32 @@ def labelled_tokens(samples: pa.StructArray) -> tuple[arrays.Ints, arrays.Flags]
         return None
     lengths = arrays.split_list(fields[TOKENS])[0]
     kept: arrays.Flags | None = None
-    for name in (*_MASKS, _LABELS):
+    for name in (*MASKS, PADDING, LABELS):
         if name not in fields or fields[name].null_count == len(samples):
             continue
-        if not types.is_list(fields[name].type):
+        if (flags := _flags(fields[name], lengths, IGNORE if name == LABELS else 0)) is None:
             return None
-        own_lengths, values = arrays.split_list(fields[name])
-        is_stated = ~arrays.null_mask(fields[name])
-        is_numeric = types.is_number(values.type) or values.null_count == len(values)
-        if not is_numeric or (own_lengths != lengths)[is_stated].any():
-            return None
-        flags = np.ones(lengths.sum(), bool)
-        numbers = arrays.to_numpy(values)
-        flags[is_stated.repeat(lengths)] = numbers != (_IGNORE if name == _LABELS else 0)
         kept = flags if kept is None else kept & flags
     if kept is None:
         return lengths, np.zeros(len(samples), bool)
-    labelled = np.diff(np.flatnonzero(kept).searchsorted(arrays.offsets_of(lengths)))
-    return labelled, (labelled == 0) & (lengths > 0)
+    labelled, has_tokens = np.zeros_like(lengths), lengths > 0
+    starts = arrays.offsets_of(lengths)[:-1][has_tokens]
+    labelled[has_tokens] = np.add.reduceat(kept.view(np.uint8), starts, dtype=np.uint32)
+    return labelled, has_tokens & (labelled == 0)
+
+
+def _flags(column: pa.Array, lengths: arrays.Ints, unlabelled: int) -> arrays.Flags | None:
+    """Which tokens a column of labels or a mask leaves a label. A null list takes none away."""
+    if not types.is_list(column.type):
+        return None
+    own_lengths, values = arrays.split_list(column)
+    is_stated = ~arrays.null_mask(column)
+    is_numeric = types.is_number(values.type) or pa.types.is_null(values.type)
+    if not is_numeric or (own_lengths != lengths)[is_stated].any():
+        return None
+    stated: arrays.Flags = arrays.to_numpy(values) != unlabelled
+    if not column.null_count:
+        return stated
+    flags = np.ones(lengths.sum(), bool)
+    flags[is_stated.repeat(lengths)] = stated
+    return flags

@@ -1,7 +1,7 @@
 """`shardfmt convert`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -136,10 +136,10 @@ def convert(
     ] = None,
 ) -> None:
     """Convert files to a dataset, tokenising them if asked."""
+    options = _as_arguments(locals())
     from shardfmt.converters.convert import convert as run
     from shardfmt.converters.run.account import LOG
     from shardfmt.converters.user_code import parse_reference
-    from shardfmt.write.shards import SHARD_SIZE
 
     in_bytes = not any(parse_reference(source) for source in sources)
     with (
@@ -147,45 +147,27 @@ def convert(
         progress_bar("Converting", in_bytes) as show,
         _kept_messages(LOG) as account,
     ):
-        run(
-            sources,
-            out,
-            tokenizer=tokenizer,
-            text_field=text_field or None,
-            keep_text=keep_text,
-            eos_token=_token(eos_token),
-            pad_token=_token(pad_token),
-            add_bos=add_bos,
-            add_eos=add_eos,
-            chat_field=chat_field or None,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            train_on=train_on,
-            format=format,
-            header=header,
-            column_names=None if column_names is None else column_names.split(","),
-            delimiter=delimiter,
-            encoding=encoding,
-            text_unit=text_unit,
-            skip_bad_rows=skip_bad_rows,
-            id_fields=id_field or None,
-            filter=filter,
-            map=map,
-            columns=None if columns is None else columns.split(","),
-            schema=None if schema is None else _types(schema),
-            validation=validation,
-            deduplicate=deduplicate,
-            workers=workers,
-            executor=executor,
-            shard_size=shard_size or SHARD_SIZE,
-            version=version,
-            append=append,
-            overwrite=overwrite,
-            fingerprint=fingerprint,
-            progress=show,
-        )
+        run(sources, out, **options, executor=executor, progress=show)
     for line in account:
         say(line)
+
+
+def _as_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the function's arguments. Most are the same in both."""
+    parsers: dict[str, Callable[[str], Any]] = {
+        "eos_token": _token,
+        "pad_token": _token,
+        "column_names": lambda text: text.split(","),
+        "columns": lambda text: text.split(","),
+        "schema": _types,
+    }
+    return {
+        "id_fields" if name == "id_field" else name: parsers[name](value)
+        if name in parsers
+        else value
+        for name, value in flags.items()
+        if value not in (None, []) and name not in ("sources", "out", "dask")
+    }
 
 
 @contextmanager
@@ -231,5 +213,5 @@ def _types(text: str) -> dict[str, str]:
     return {name: kind.strip() for name, _, kind in pairs}
 
 
-def _token(text: str | None) -> str | int | None:
-    return int(text) if text and text.isascii() and text.isdigit() else text
+def _token(text: str) -> str | int:
+    return int(text) if text.isascii() and text.isdigit() else text

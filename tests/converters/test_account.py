@@ -86,6 +86,13 @@ def test_stored_labels_give_the_trained_share_and_one_warning(tmp_path, told, co
     assert warning.startswith("5 samples without any label")
 
 
+def test_a_null_mask_or_an_empty_sample_takes_no_label_away(tmp_path, told):
+    table = pa.table({"input_ids": [[], [1, 2], [3, 4], []], "loss_mask": [[], None, [0, 1], []]})
+    (line,), said = told(table, tmp_path / "some")
+    assert "4 tokens, 3 of them" in line and not said
+    assert not told(table[:1], tmp_path / "none")[1]
+
+
 def test_labels_of_a_class_give_no_share(tmp_path, told):
     (line,), said = told(pa.table({"input_ids": [[1, 2]], "labels": [0]}), tmp_path)
     assert "2 tokens" in line and "trained" not in line and not said
