@@ -149,10 +149,9 @@ def test_each_contender_imports_its_own_checkout_with_its_own_settings(tmp_path)
         for each, checkout in {numpy: here, baseline: tmp_path}.items():
             imported = sessions.call(each, attrgetter("shardfmt.__file__"))
             assert imported == str(checkout / "shardfmt" / "__init__.py")
-        with sessions.open(numpy, {"PATH": ""}) as session:
-            assert (
-                session.call(attrgetter("shutil.os.environ._data"))[b"SHARDFMT_KERNEL"] == b"numpy"
-            )
+        with sessions.open(numpy) as session:
+            environment = Path(f"/proc/{session.pid}/environ").read_text().split("\0")
+        assert "SHARDFMT_KERNEL=numpy" in environment
 
 
 def test_contenders_take_turns_and_another_goes_first_in_each_repeat():

@@ -1,13 +1,14 @@
 """`datasets.map` with `apply_chat_template`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks.harness.inputs import END, Chats
+from benchmarks.harness.inputs import END, Chats, one_chat
 
 # Batches save calls. The default of 1,000 such chats would take gigabytes, and is no faster.
 _BATCH_SIZE = 16
@@ -24,14 +25,18 @@ def chats(source: Chats, out: Path) -> Callable[[], object]:
     def tokenise(batch: dict[str, Any]) -> dict[str, Any]:
         return {"input_ids": loaded.apply_chat_template(batch["messages"], return_dict=False)}
 
-    return lambda: datasets.Dataset.from_json(str(source.file), cache_dir=str(out)).map(
-        tokenise,
-        batched=True,
-        batch_size=_BATCH_SIZE,
-        remove_columns="messages",
-        cache_file_name=f"{out}/tokens.arrow",
-        new_fingerprint="tokens",  # Or it would hash the tokeniser.
-    )
+    def convert(file: Path, folder: Path) -> object:
+        return datasets.Dataset.from_json(str(file), cache_dir=str(folder)).map(
+            tokenise,
+            batched=True,
+            batch_size=_BATCH_SIZE,
+            remove_columns="messages",
+            cache_file_name=f"{folder}/tokens.arrow",
+            new_fingerprint="tokens",  # Or it would hash the tokeniser.
+        )
+
+    convert(one_chat(out.parent), out.with_name("one"))
+    return partial(convert, source.file, out)
 
 
 def chat_ids(out: Path) -> Iterator[Any]:

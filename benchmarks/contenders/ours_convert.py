@@ -1,7 +1,6 @@
 """shardfmt's `convert`, at its defaults. This too uses only the public API."""
 
 import importlib
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import shardfmt
-from benchmarks.harness.inputs import END, Chats
+from benchmarks.harness.inputs import END, Chats, one_chat
 
 
 def records(source: Path, out: Path, workers: int = 1, **options: Any) -> Callable[[], object]:
@@ -38,8 +37,4 @@ def chat_ids(out: Path) -> Iterator[Any]:
 
 
 def _import_all(out: Path, **options: Any) -> None:
-    """shardfmt imports much only when it is first used, so this converts one record."""
-    source = out.with_name("one.jsonl")
-    source.write_text('{"messages": [{"role": "assistant", "content": "Hello"}]}\n')
-    shardfmt.convert(source, out, workers=1, **options)
-    shutil.rmtree(out)
+    shardfmt.convert(one_chat(out.parent), out.with_name("one"), workers=1, **options)

@@ -67,6 +67,13 @@ def chats(files: list[Path], count: int, tokenizer: str, folder: Path) -> Chats:
     return made
 
 
+def one_chat(folder: Path) -> Path:
+    """A file to convert before the timing, since libraries import much only on first use."""
+    file = folder / "one.jsonl"
+    file.write_text('{"messages": [{"role": "assistant", "content": "Hello"}]}\n')
+    return file
+
+
 def manifest(rows: int, size: int, folder: Path) -> tuple[Path, str]:
     """Short records that each name a file of `size` random bytes, and the `map` that loads it."""
     chance, source, script = random.Random(0), folder / "manifest.jsonl", folder / "load.py"
