@@ -1,5 +1,6 @@
 """Putting an end to calls that have no time-out of their own."""
 
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -37,5 +38,7 @@ def within(seconds: float, function: Callable[..., _Result], *arguments: object)
 
 def try_briefly(clean_up: Callable[..., object], *arguments: object) -> None:
     """For a clean-up that `gc` can also do, so that it is not worth minutes of retries."""
+    if sys.is_finalizing():  # A generator was left suspended. Starting a thread would now hang.
+        return
     with suppress(StorageError, Transient):
         within(BRIEF_SECONDS, clean_up, *arguments)

@@ -81,7 +81,7 @@ class HttpStore(RemoteStore):
             except UsageError:
                 raise
             except ValueError:
-                raise StorageError(f"{failure}: it redirects to no web address.") from None
+                raise StorageError(f"{failure}: the reply or its redirect is malformed.") from None
             except (urllib3.exceptions.HTTPError, OSError) as error:
                 raise connection_fault(failure, _host(address), error) from None
             if reply.status == 416:

@@ -129,6 +129,3 @@ class TaskLeases:
             with suppress(NotFoundError):
                 self._holders[name] = self.folder.read(name).decode(errors="replace")
         return self._holders.get(name, "")
-
-
-Board = TaskLeases

@@ -30,9 +30,6 @@ from shardfmt.write.target import Target
 OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
 
 
-__all__ = ["OUR_FILE", "Intent", "Output"]
-
-
 class Output:
     """Collects shards in order. Until `commit`, readers see the folder as it was."""
 
@@ -50,7 +47,7 @@ class Output:
         newest = self._publisher.newest
         self._leftovers = [] if newest and intent.adds else _check_folder(store, intent, newest)
         self._part = Part(self._publisher, group, part) if group else None
-        claims_folder = None
+        claims_folder = None  # A dataset's first and only writer needs none.
         if self._part:
             claims_folder = self._part.claims_folder
         elif intent.adds or newest:

@@ -34,10 +34,6 @@ class Target:
     claims_folder: str | None
     """This writer's folder of claims. The first writer of a dataset needs none."""
 
-    @property
-    def claims(self) -> str | None:
-        return self.claims_folder
-
     def draft(self) -> Draft:
         return self.store.draft(self.claims_folder or "")
 

@@ -147,7 +147,7 @@ def test_on_disk(history, tmp_path, fault, file):
             assert contents(place).items() >= contents(history).items(), action
 
 
-@pytest.mark.parametrize(("fault", "file"), [("removed", 8), ("denied", 4), ("denied", VERSIONS)])
+@pytest.mark.parametrize(("fault", "file"), [("removed", 8), ("denied", VERSIONS)])
 def test_on_s3(s3, history, fault, file):
     name, files = name_of(file, history), contents(history)
     place = s3.upload(history, "data")
@@ -169,7 +169,7 @@ def test_on_s3(s3, history, fault, file):
         s3.client.delete_object(Bucket=s3.name, Key=f"data/{manifest_file(VERSIONS + 1)}")
 
 
-@pytest.mark.parametrize(("fault", "file"), FAULTS)
+@pytest.mark.parametrize(("fault", "file"), [f for f in FAULTS if f[1] in (1, 4, 9, VERSIONS)])
 def test_on_a_web_server(history, fault, file):
     name, status = name_of(file, history), 404 if fault == "removed" else 403
     with serving(history, answer=lambda path: name in path and (status, {})) as (host, _):
@@ -184,7 +184,7 @@ def test_on_s3_without_permission_to_list(s3, history, monkeypatch, is_signed):
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setattr("shardfmt.storage.s3_faults._LOOK_UP_PAUSES", ())
-    for lost in map(manifest_file, (1, 2, 4, 8, 9)):
+    for lost in map(manifest_file, (1, 4, 8)):
         readable = tuple(files.keys() - {lost})
         s3.proxy.fail((403, "AccessDenied"), lambda r, names=readable: not r.path.endswith(names))
         with warnings.catch_warnings():

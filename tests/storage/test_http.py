@@ -60,7 +60,7 @@ def test_a_relative_redirect_keeps_the_login(folder):
 
 
 @pytest.mark.parametrize(
-    ("location", "message"), [("/file", "more than 10 times"), ("ftp://127.0.0.1/", "no web")]
+    ("location", "message"), [("/file", "more than 10 times"), ("ftp://127.0.0.1/", "malformed")]
 )
 def test_a_redirect_that_leads_nowhere_fails_at_once(folder, pauses, location, message):
     refusal = pytest.raises(StorageError, match=message)

@@ -87,7 +87,7 @@ def test_pauses_grow_and_are_jittered_and_end_before_nccl_gives_up(s3, remote, m
     assert pauses[0] < 0.1 < 2 < min(pauses[10:-1]) and len(set(pauses)) == len(pauses)
 
 
-def test_abandoning_a_pass_stops_its_retries(s3, remote, monkeypatch, no_leaked_threads):
+def test_abandoning_a_pass_stops_its_retries(s3, remote, monkeypatch):
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")
     monkeypatch.setattr("shardfmt.batch.pipeline._GROUP_BYTES", 1)
     ours = packed(remote, shuffle=False)

@@ -19,26 +19,41 @@ from shardfmt.write.leases import TaskLeases
 from tests.conftest import threads_that_stay
 from tests.support import contents, python, write
 
-HOLD_AN_ITERATOR = """
-import sys, shardfmt
+HOLD_SAMPLES = """
 held = iter(shardfmt.open(sys.argv[1], cache=False))
 next(held)
 """
+HOLD_BATCHES = """
+import shardfmt.batch.pipeline
+shardfmt.batch.pipeline._GROUP_BYTES = 1
+dataset = shardfmt.StreamingDataset(sys.argv[1], batch_size=2, shuffle=False, window_size=40_000)
+held = iter(shardfmt.StreamingDataLoader(dataset))
+next(held)
+"""
 HOLD_A_WRITER = """
-import sys, shardfmt, shardfmt.write.shards
+import shardfmt.write.shards
 shardfmt.write.shards._CHUNK_SIZE = 1
-held = shardfmt.Writer(sys.argv[1] + "-new", shard_size=1)
-held.write_batch({"n": [1]})
+
+def writing():
+    with shardfmt.Writer(sys.argv[1] + "-new", shard_size=1) as writer:
+        yield writer.write_batch({"n": [1]})
+
+suspended = writing()
+next(suspended)
 """
 
 
-@pytest.mark.parametrize("fault", [(503, "SlowDown"), "silence"], ids=str)
-def test_python_exits_while_the_store_is_down(s3, local, remote, monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("fault", "script"),
+    [((503, "SlowDown"), HOLD_BATCHES), ("silence", HOLD_SAMPLES + HOLD_A_WRITER)],
+    ids=["batches", "samples and a writer"],
+)
+def test_python_exits_while_the_store_is_down(s3, local, remote, monkeypatch, fault, script):
     """Without a limit to the retries, a process that waited for them would never exit."""
     monkeypatch.setenv("SHARDFMT_RETRY_SECONDS", "inf")
-    last = shardfmt.open(local)._reader.manifest.shards[-1].name
-    s3.proxy.fail(fault, lambda request: last in request.path or request.method == "PUT")
-    result = python("-c", HOLD_AN_ITERATOR + HOLD_A_WRITER, remote)
+    later = [shard.file for shard in shardfmt.open(local)._reader.manifest.shards[12:]]
+    s3.proxy.fail(fault, lambda r: r.path.endswith(tuple(later)) or r.method == "PUT")
+    result = python("-c", "import sys, shardfmt" + script, remote)
     assert "Traceback" not in result.stderr and any(r.fault for r in s3.proxy.requests)
 
 

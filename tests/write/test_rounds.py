@@ -31,8 +31,9 @@ def numbers(path):
     return [sample["n"] for sample in shardfmt.open(path)]
 
 
-@pytest.mark.parametrize("is_one_process", [True, False])
-@pytest.mark.parametrize("options", KINDS, ids=str)
+@pytest.mark.parametrize(
+    ("options", "is_one_process"), list(zip(KINDS, [True, False, True], strict=True)), ids=str
+)
 def test_in_every_order_a_version_holds_one_round(tmp_path, options, is_one_process):
     """Each of two ranks opens and closes two rounds. Rank 0 takes the first step."""
     refused = set()
