@@ -1,6 +1,5 @@
 """One manifest from several, for parts, appending and merging. No shard is read."""
 
-import functools
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from shardfmt.format.manifest import (
     Tokenizer,
     decode_schema,
     fingerprint,
+    stored_type,
 )
 
 
@@ -43,9 +43,8 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
 def logical_schema(kind: pa.StructType, shards: list[Shard]) -> pa.Schema:
     """The columns of samples that were given as `kind` and are stored in `shards`."""
     # The stored types show where integers are too large to be read as floats.
-    kinds = (pa.struct(decode_schema(schema)) for schema in dict.fromkeys(s.schema for s in shards))
-    stored = functools.reduce(types.unify, kinds, pa.struct([]))
-    return pa.schema(f for f in types.unify(kind, stored, exact=False) if f.name != types.ID)
+    joint = types.unify(kind, stored_type(shards), exact=False)
+    return pa.schema(field for field in joint if field.name != types.ID)
 
 
 def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:

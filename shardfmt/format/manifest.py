@@ -1,14 +1,15 @@
 """A dataset's manifest, and the names of its files."""
 
 import base64
+import functools
 from typing import Annotated, Any
 
 import msgspec
 import pyarrow as pa
 
 from shardfmt.errors import DamageError, StorageError
+from shardfmt.format import types
 from shardfmt.format.checksums import digest
-from shardfmt.format.types import LOSS_MASK
 
 FORMAT = 1
 MASKED_FORMAT = 2
@@ -20,6 +21,7 @@ FILE_PATTERN = r"shards/[0-9a-f]{32}\.arrows\.zst|index/[0-9a-f]{32}\.index"
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
+_FAULTS = (LookupError, TypeError, ValueError, OSError, msgspec.ValidationError, pa.ArrowException)
 _HEAD = b'{"checksum":"%s",\n'
 _HEAD_SIZE = len(_HEAD % bytes(32))
 
@@ -97,7 +99,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def format(self) -> int:
-        return MASKED_FORMAT if LOSS_MASK in self.lists else FORMAT
+        return MASKED_FORMAT if types.LOSS_MASK in self.lists else FORMAT
 
     def indexes(self) -> list[str]:
         lengths = (name for part in self.lengths for name in part.columns.values())
@@ -118,6 +120,13 @@ def fingerprint(schema: bytes, shards: list[Shard]) -> str:
 
 def decode_schema(data: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(data))
+
+
+def stored_type(shards: list[Shard]) -> pa.StructType:
+    """A type that holds the samples of all these shards, without their ids."""
+    kinds = (pa.struct(decode_schema(schema)) for schema in dict.fromkeys(s.schema for s in shards))
+    joint = functools.reduce(types.unify, kinds, pa.struct([]))
+    return pa.struct([field for field in joint if field.name != types.ID])
 
 
 def encode_manifest(manifest: Manifest | None) -> bytes:
@@ -160,14 +169,17 @@ def decode_manifest(data: bytes, place: str) -> Manifest | None:
             shard["schema"] = schemas[shard["schema"]]
             shard["index_checksum"] = int(shard["index_checksum"], 16)
         manifest = msgspec.convert(fields, Manifest)
-        for schema in (manifest.schema, *schemas):
-            decode_schema(schema)
+        kind = pa.struct(decode_schema(manifest.schema))
+        if types.unify(kind, stored_type(manifest.shards), exact=False) != kind:
+            raise ValueError("its columns cannot hold what its shards do")
+        if {*manifest.lists} != {f.name for f in kind if types.is_number_list(f.type)}:
+            raise ValueError("its lists are not its columns of number lists")
         # A sample's id takes 16 bytes, and zstd makes at most 2**15 of one.
         if any(s.index_size > s.size or s.samples > s.size * 2**11 for s in manifest.shards):
             raise ValueError("a shard lists more than its size allows")
         if sum(part.samples for part in manifest.lengths) != manifest.samples:
             raise ValueError("its shards and its lengths cover different samples")
-    except (LookupError, TypeError, ValueError, OSError, msgspec.ValidationError) as error:
+    except _FAULTS as error:
         raise damaged(f"it does not follow the format ({error!r})") from None
     return manifest
 
