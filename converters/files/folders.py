@@ -6,7 +6,6 @@ from collections import defaultdict
 from posixpath import basename, dirname
 from typing import NamedTuple
 
-from shardfmt import options as checks
 from shardfmt.converters.files.bookkeeping import current_files
 from shardfmt.converters.files.bookkeeping.unfinished import check_finished, check_series
 from shardfmt.converters.files.content import without_mark
@@ -16,6 +15,7 @@ from shardfmt.converters.formats.format import Rank
 from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 from shardfmt.format.manifest import manifest_file
+from shardfmt.options import quoted
 from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 from shardfmt.write.output import OUR_FILE
@@ -74,7 +74,7 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
     if "dataset_dict.json" in names:
         splits = sorted({dirname(name) for name in names if basename(name) == "state.json"})
         raise InputError(
-            f"{place} holds the splits {checks.quoted(splits)}. Convert each of these "
+            f"{place} holds the splits {quoted(splits)}. Convert each of these "
             "subfolders to a subfolder of the output."
         )
     current = current_files(given, others)
@@ -90,16 +90,14 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
         )
     if skipped := sorted(set(visible).difference(chosen, accounted_for)):
         _warn(
-            f"Skipped in {place}, by their endings: {checks.quoted(skipped, 5)}. "
+            f"Skipped in {place}, by their endings: {quoted(skipped, 5)}. "
             "Name a file to convert it, or choose others with --format."
         )
     if len(splits := sorted({m[1] for name in chosen if (m := _SPLIT.search(name.lower()))})) > 1:
-        _warn(
-            f"{place} seems to hold the splits {checks.quoted(splits)}, and they are being joined."
-        )
+        _warn(f"{place} seems to hold the splits {quoted(splits)}, and they are being joined.")
     if keys := sorted({key for name in chosen for key in _PARTITION.findall(name)}):
         _warn(
-            f"The folders in {place} are named by {checks.quoted(keys)}, which is not made a "
+            f"The folders in {place} are named by {quoted(keys)}, which is not made a "
             "column. To keep it, convert an Arrow table that has it, such as the one that "
             "pyarrow.parquet.read_table gives for plain Parquet files."
         )

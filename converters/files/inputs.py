@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from shardfmt import options as checks
 from shardfmt.converters import user_code
 from shardfmt.converters.builder import Builder
 from shardfmt.converters.files.discover import find_sources
@@ -18,6 +17,7 @@ from shardfmt.converters.formats.generators import builder_splits
 from shardfmt.converters.options import Options
 from shardfmt.converters.source import Inputs, Source
 from shardfmt.errors import InputError, StorageError, UsageError
+from shardfmt.options import quoted
 from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 
@@ -94,7 +94,7 @@ def _only_builder(file: str) -> type:
             "GeneratorBasedBuilder. To convert its text, pass --format text."
         )
     if len(leaves) > 1:
-        names = checks.quoted(kind.__name__ for kind in leaves)
+        names = quoted(kind.__name__ for kind in leaves)
         raise UsageError(f"{file} defines the builders {names}. Choose one, as in {file}:NAME.")
     return leaves[0]
 
@@ -113,7 +113,7 @@ def _instance(kind: type) -> Any:
 
 def _whole(inputs: Inputs, what: str) -> list[Source]:
     if WHOLE not in inputs:
-        raise UsageError(f"{what} has the splits {checks.quoted(inputs)}. Convert it by itself.")
+        raise UsageError(f"{what} has the splits {quoted(inputs)}. Convert it by itself.")
     return inputs[WHOLE]
 
 

@@ -43,9 +43,11 @@ def _paragraphs(lines: Lines) -> Iterator[Chunk]:
             text = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n") + b"\n"
             parts, found = _BLANK_LINE.split(text, maxsplit=is_further), {}
             for part in parts[:-1]:
-                if has_begun and (part or held.size):
+                if held.size:
                     lines.hold(held, part, start)
                     found[start] = held.take()[:-1]
+                elif has_begun and part:
+                    found[start] = part[:-1]
                 has_begun = True
                 start = line = line + part.count(b"\n") + 1
             yield from _chunks(lines, found)

@@ -30,7 +30,7 @@ def encode_table(table: Mapping[str, arrays.Array]) -> bytes:
 def decode_table(data: bytes) -> IndexTable:
     """The columns, each in the unsigned type that it was stored in. Raises `ValueError`."""
     if not 0 <= (size := zstandard.frame_content_size(data)) <= MAX_TABLE_SIZE:
-        raise ValueError("it claims a table of more than 2 GiB, or of no known size")
+        raise ValueError("it states a table of more than 2 GiB, or of no known size")
     reader = pa.ipc.open_stream(zstandard.decompress(data))
     if not all(pa.types.is_unsigned_integer(field.type) for field in reader.schema):
         raise ValueError("its table holds more than whole numbers")

@@ -6,17 +6,20 @@ one by one or by a glob, are taken as named, with a warning.
 
 import os
 import re
+import sys
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from shardfmt import options as checks
 from shardfmt.converters.files.bookkeeping import delta, logs
 from shardfmt.converters.files.bookkeeping.unfinished import check_finished, check_series
 from shardfmt.converters.files.recognise import format_by_ending
 from shardfmt.errors import InputError, StorageError
+from shardfmt.options import quoted
 from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 
@@ -54,16 +57,18 @@ def current_files(given: str, names: list[str]) -> list[str]:
     if not inner:
         return _current(open_store(given), names)
     table = open_store(top)
-    current = _current(table, list(table.files()))
-    return [name.removeprefix(inner) for name in current if name.startswith(inner)]
+    current = set(_current(table, table.files()))
+    return [name for name in names if inner + name in current]
 
 
 def warn_of_named(folder: Store, names: list[str], named: Collection[str]) -> None:
     """`named` are the user's choice from `names`, the files in `folder`."""
+    # The logs of folders that hold none of the named files are no concern.
+    holders = {str(above) for name in named for above in PurePosixPath(name).parents}
     try:
-        if stale := sorted(set(named).difference(_current(folder, names, named))):
+        if stale := sorted(set(named).difference(_current(folder, names, holders))):
             raise InputError(
-                f"The records of {folder.location} do not count {checks.quoted(stale, 3)} among "
+                f"The records of {folder.location} do not count {quoted(stale, 3)} among "
                 "its data. To leave out such files, name the folder."
             )
         if len(named) > 1:
@@ -99,15 +104,18 @@ def _near_files(store: Store, path: str) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in store.child(folder).files())
 
 
-def _current(folder: Store, names: list[str], named: Collection[str] | None = None) -> list[str]:
-    """With `named`, only the logs that cover those files are read."""
+def _current(folder: Store, files: Iterable[str], only: set[str] | None = None) -> list[str]:
+    """The files that all logs count, or the logs of `only` these subfolders."""
+    names = sorted(files)
     for log in _LOGS:
         marked = map(re.compile(rf"((?:[^/._][^/]*/)*?)(?:{log.marker})").match, names)
         for top in sorted({match[1] for match in marked if match}):
-            if named is None or any(name.startswith(top) for name in named):
-                inside = [name.removeprefix(top) for name in names if name.startswith(top)]
-                kept = _read(log, folder.child(top.rstrip("/")) if top else folder, inside)
-                names = [n for n in names if not n.startswith(top)] + [top + n for n in kept]
+            if only is not None and (top.rstrip("/") or ".") not in only:
+                continue
+            inside = slice(bisect_left(names, top), bisect_left(names, top + chr(sys.maxunicode)))
+            covered = folder.child(top.rstrip("/")) if top else folder
+            kept = _read(log, covered, [name.removeprefix(top) for name in names[inside]])
+            names[inside] = [top + name for name in kept]
     return names
 
 
@@ -116,7 +124,7 @@ def _read(log: Log, folder: Store, names: list[str]) -> list[str]:
         if (found := log.current(folder, names)) is None:
             return names
         if missing := sorted((current := set(found)).difference(names)):
-            raise ValueError(f"lists {checks.quoted(missing, 3)}, not found. Get a whole copy.")
+            raise ValueError(f"lists {quoted(missing, 3)}, not found. Get a whole copy.")
     except ValueError as error:
         raise InputError(
             f"{folder.location}: {log.name} {error}\n"

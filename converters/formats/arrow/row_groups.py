@@ -18,7 +18,8 @@ from shardfmt.errors import RecordError
 from shardfmt.format import shard
 
 BATCH_SIZE = 2**20
-_LARGEST_BATCH = 2**24
+_LARGEST_BATCH = 2**25
+_SMALLEST_READ = 2**14
 _LARGE_GROUP = 2**28
 _MOST_ROWS = 8192
 _CAUTIOUS_ROWS = 64
@@ -64,7 +65,8 @@ def _safe_rows(stream: BinaryIO, reader: pq.ParquetFile, number: int) -> int:
     # No value is longer than its whole column, which is bound enough unless the rows are short.
     repeating = {n: column for n, column in enumerate(columns) if _may_repeat_values(column)}
     worst = sum(c.total_uncompressed_size * c.num_values for c in repeating.values()) // rows
-    if worst * step > _LARGEST_BATCH and _LARGEST_BATCH * size // (worst * rows) < BATCH_SIZE // 16:
+    safe = _LARGEST_BATCH // max(1, worst)
+    if safe < step and safe * size < _SMALLEST_READ * rows:
         encoded = pq.ParquetFile(
             stream,
             metadata=reader.metadata,

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from shardfmt import options as checks
 from shardfmt.converters.files.content import HEAD_SIZE, Content
 from shardfmt.errors import InputError
+from shardfmt.options import quoted
 
 MAX_ROW_SIZE = 2**26
 """Less than other records may take, since the parser needs up to 8 bytes for each."""
@@ -62,8 +62,8 @@ def _cells_of_line(line: str) -> list[str]:
     line = line.rstrip("\r\n")
     if '"' in line and "\0" not in line:
         cells: list[str] = next(_PARSER.reader([line], delimiter="\t"))
-        quoted = (c.replace('"', '""').join('""') if '"' in c or "\t" in c else c for c in cells)
-        if "\t".join(quoted) == line:
+        written = (c.replace('"', '""').join('""') if '"' in c or "\t" in c else c for c in cells)
+        if "\t".join(written) == line:
             return cells
     return line.split("\t")
 
@@ -134,7 +134,7 @@ def find_dialect(name: str, head: Head, hints: Hints) -> Dialect:
         best = [usual]
     if len(best) > 1 and "\t" not in best:
         raise InputError(
-            f"{name}: its cells may be separated by any of {checks.quoted(best)}. "
+            f"{name}: its cells may be separated by any of {quoted(best)}. "
             "Say which with --delimiter (delimiter=)."
         )
     return dialects["\t" if "\t" in best else best[0]]

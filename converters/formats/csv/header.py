@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 
-from shardfmt import options as checks
 from shardfmt.converters.findings import Finding
 from shardfmt.converters.formats.csv.dialect import NAME
 from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 from shardfmt.format import types
+from shardfmt.options import quoted
 
 NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*|\d{4}-\d\d-\d\d.*", re.I)
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
@@ -27,7 +27,7 @@ def has_header(options: Options) -> bool:
 
 
 def column_names(name: str, rows: list[list[str]], options: Options) -> tuple[str, ...]:
-    """`rows` are the file's first. Raises where a guess could lose a row or misname a column."""
+    """`rows` are the file's first. Raises if a row might be lost, or a column misnamed."""
     if rows and options.header is None and options.column_names == tuple(map(str.strip, rows[0])):
         raise InputError(f"{name}: the first row holds the names that were given. {_SAY_WHICH}")
     if options.column_names or not rows:
@@ -70,7 +70,7 @@ def _too_narrow(cells: list[str], rows: list[list[str]]) -> str | None:
     for width, count in wider.most_common(1):
         if count >= 3 and count * 2 > len(rows):
             return (
-                f"most rows have {width} cells, but the first, {checks.quoted(cells, 3):.80}, has "
+                f"most rows have {width} cells, but the first, {quoted(cells, 3):.80}, has "
                 f"{len(cells)}. Remove any title or notes above the header, put cells that hold "
                 "the delimiter in quotes, or name another with --delimiter (delimiter=)."
             )

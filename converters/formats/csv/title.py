@@ -1,8 +1,9 @@
 """A title above a table's header, as reports and spreadsheets have one."""
 
+import io
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 from shardfmt.converters.files.content import Content
@@ -33,17 +34,18 @@ def find_title(content: Content, options: Options, hints: Hints) -> bytes:
     A line counts as a title only if it cannot be one of the table's rows. The checks of the
     header then refuse what was left in doubt.
     """
-    lines = content.head().splitlines(keepends=True)[: 4 * _MOST_LINES]
+    head = Head.of(content)
     with suppress(InputError):
-        head = Head.of(content)
         rows = head.rows(find_dialect("", head, hints))
         if _is_table(rows) and not _has_one_cell(rows[0]):
             return b""
-    for start in islice(_filled_lines(lines), 1, _MOST_LINES + 1):
-        above = b"".join(lines[:start])
+    lines = list(islice(io.StringIO(head.text, newline=""), 4 * _MOST_LINES))
+    filled = [number for number, line in enumerate(lines) if line.strip(" \t\r\n,;|")]
+    for count in filled[1 : _MOST_LINES + 1]:
+        below = replace(head, text=head.text[sum(map(len, lines[:count])) :])
         with suppress(InputError):
-            if _is_title(above, Head.of(content.after(above)), options, hints):
-                return above
+            if _is_title(lines[:count], below, options, hints):
+                return b"".join(content.head().splitlines(keepends=True)[:count])
     return b""
 
 
@@ -56,17 +58,12 @@ def may_have_a_title(head: Head, rows: list[list[str]]) -> bool:
     return has_names and " " in "".join(rows[0]).strip() and not _BLANK_SECOND_LINE.match(below)
 
 
-def _filled_lines(lines: list[bytes]) -> Iterator[int]:
-    return (number for number, line in enumerate(lines) if line.strip(b" \t\r\n,;|"))
-
-
-def _is_title(above: bytes, head: Head, options: Options, hints: Hints) -> bool:
+def _is_title(above: list[str], head: Head, options: Options, hints: Hints) -> bool:
     dialect = find_dialect("", head, hints)
     rows = head.rows(dialect)
     if len(rows) < 2 or not _is_table(rows) or _has_one_cell(rows[0]):
         return False
-    lines = [line.decode(errors="replace").replace("\0", " ") for line in above.splitlines()]
-    cells = list(dialect.rows([line + "\n" for line in lines], strict=False))
+    cells = list(dialect.rows(above, strict=False))
     titles = [row for row in cells if any(map(str.strip, row))]
     if any(len(row) == len(rows[0]) and not _has_one_cell(row) for row in titles):
         return False

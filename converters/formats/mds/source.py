@@ -131,7 +131,7 @@ class _Shard(FileSource):
         with Content(self.file, None, None if is_snappy else self.codec).open() as (stream, _):
             if is_snappy:
                 if self.size > _MOST_SNAPPY_SAVES * self.file.size:
-                    raise EOFError("it is too small for the size that its index claims")
+                    raise EOFError("it is too small for the size that its index states")
                 stream = io.BytesIO(pa.decompress(stream.read(), self.size, "snappy", asbytes=True))
             yield _Checked(stream, self.shard.raw_data.hashes)
 
