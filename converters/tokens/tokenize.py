@@ -139,31 +139,3 @@ def load_tokenizing(options: Options) -> Tokenizing | None:
 
         content = Chats.of(options.chat_field, options, vocabulary, facts.eos_id)
     return Tokenizing(facts, vocabulary, content, options.keep_text)
-
-
-@dataclass(frozen=True)
-class TokenOptions:
-    options: Options
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        tokenizer: Any = None,
-        text_field: Any = None,
-        keep_text: Any = False,
-        eos_token: Any = None,
-        pad_token: Any = None,
-        chat_field: Any = None,
-        chat_template: Any = None,
-        train_on: Any = "assistant",
-        add_bos: Any = None,
-        add_eos: Any = None,
-        chat_template_kwargs: Any = None,
-    ) -> "TokenOptions":
-        options = Options(**{name: value for name, value in locals().items() if name != "cls"})
-        check_token_options(options)
-        return cls(options)
-
-    def load(self) -> Tokenizing | None:
-        return load_tokenizing(self.options)
