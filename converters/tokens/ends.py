@@ -28,8 +28,9 @@ def with_ends(
     wanted = np.column_stack([np.broadcast_to(end.wanted, len(lengths)) for end in ends])
     places = np.column_stack([stops - lengths] * len(before) + [stops] * len(after))[wanted]
     which = np.nonzero(wanted)[1]
-    added = np.array([end.token for end in ends], np.uint32)[which]
-    ids = np.insert(tokens.ids.astype(np.uint32, copy=False), places, added)
+    added = np.array([end.token for end in ends])
+    narrow = np.promote_types(tokens.ids.dtype, np.min_scalar_type(added.max()))
+    ids = np.insert(tokens.ids.astype(narrow, copy=False), places, added[which])
     if mask is not None:
         mask = np.insert(mask, places, which >= len(before))
     return Tokens(lengths + wanted.sum(axis=1), ids), mask

@@ -52,7 +52,12 @@ _NOT_SANITIZED = Finding(
     "The tokeniser's sanitize_control_tokens is not obeyed. Remove such text with --map (map=).",
 )
 
-_renderer = functools.lru_cache(maxsize=32)(Renderer)
+
+@functools.lru_cache(maxsize=32)
+def _renderer(
+    source: str, variables: str, now: datetime.datetime, specials: tuple[str, ...], train_on: str
+) -> Renderer:
+    return Renderer(Template(source, variables, now), specials, train_on == "all")
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,8 @@ class Chats:
             edges = [[edge for span in chat.spans for edge in span[:2]] for chat in chats]
             tokens, mask = masked_tokens(vocabulary.encoder, texts, edges)
         tokens, mask = self._with_ends(tokens, mask, chats)
-        found = [(each, row) for row, chat in enumerate(chats) for each in _sorted(chat.findings)]
+        rows = (row for row, chat in enumerate(chats) if chat.findings)
+        found = [(finding, row) for row in rows for finding in _sorted(chats[row].findings)]
         return Encoded(tokens, mask, [*found, *self._doubled(vocabulary, tokens, mask)])
 
     def _records(
@@ -174,8 +180,8 @@ class Chats:
         name = "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
         if record.variables:
             variables_json = json.dumps(json.loads(variables_json) | record.variables, default=str)
-        template = Template(self.sources[name], variables_json, self.today)
-        renderer = _renderer(template, self.specials, self.train_on == "all")
+        source = self.sources[name]
+        renderer = _renderer(source, variables_json, self.today, self.specials, self.train_on)
         try:
             written = renderer.render(chat)
         except RecordError:

@@ -58,7 +58,10 @@ class Fit(NamedTuple):
     lost: frozenset[int]
     """The numbers of the passages that are not in the text."""
     garbled: int
-    """How many lists and objects are in the text as something that no model should write."""
+    """Counts the lists and objects that are written in a way that no model should learn.
+
+    Their passages count too, so that a form which garbles them is worse than one that loses them.
+    """
 
 
 def best_fit(template: Template, stand_in: StandIn) -> Fit:
@@ -75,16 +78,7 @@ def best_fit(template: Template, stand_in: StandIn) -> Fit:
     if not fits:
         _refuse_media(stand_in.chat)
         return _fit(template, stand_in, plainest_form())
-    best = min(fits, key=lambda fit: len(fit.lost) + fit.garbled)
-    # A template that copies JSON text into place gets the record's own, with its own spacing.
-    as_given = best.form._replace(arguments=None)
-    if as_given.of(stand_in.chat) == best.chat:
-        return best._replace(form=as_given)
-    with suppress(RecordError):
-        fit = _fit(template, stand_in, as_given)
-        if _squeezed(fit.rendered.text) == _squeezed(best.rendered.text):
-            return fit
-    return best
+    return _least_changed(template, min(fits, key=lambda fit: len(fit.lost) + fit.garbled))
 
 
 def missing_from(text: str, passages: Iterable[Passage]) -> set[Finding]:
@@ -99,11 +93,25 @@ def _fit(template: Template, stand_in: StandIn, form: Form) -> Fit:
     shown = {marker.number for marker in stand_in.markers_in(rendered.text)}
     lost = frozenset(range(len(stand_in.passages))) - shown
     text = _squeezed(rendered.text)
-    # A garbled value counts for more than its passages, which are better left out.
-    garbled = sum(
-        1 + len(list(stand_in.markers_in(each))) for each in _garblings(chat) if each in text
-    )
+    found = [each for each in _garblings(chat) if each in text]
+    garbled = len(found) + len(list(stand_in.markers_in(" ".join(found))))
     return Fit(stand_in, form, chat, rendered, lost, garbled)
+
+
+def _least_changed(template: Template, fit: Fit) -> Fit:
+    """The same fit, without the changes that the template does not need."""
+    given = fit.stand_in.chat
+    if [turn["role"] for turn in fit.chat.turns] == [turn["role"] for turn in given.turns]:
+        fit = fit._replace(form=fit.form._replace(roles=None))
+    as_given = fit.form._replace(arguments=None)
+    if as_given.of(given) == fit.chat:
+        return fit._replace(form=as_given)
+    # A template that copies JSON text into place gets the record's own, with its own spacing.
+    with suppress(RecordError):
+        other = _fit(template, fit.stand_in, as_given)
+        if _squeezed(other.rendered.text) == _squeezed(fit.rendered.text):
+            return other
+    return fit
 
 
 def _refuse_media(chat: Chat) -> None:
@@ -137,7 +145,7 @@ def _cannot_be_bettered(fit: Fit) -> bool:
     """Templates leave reasoning out on purpose. Only that in a part may need another form."""
     lost = (fit.stand_in.passages[number] for number in fit.lost)
     return not fit.garbled and all(
-        each.kind == "reasoning" and not has_parts(fit.chat.turns[each.turn or 0]) for each in lost
+        each.kind == "reasoning" and not has_parts(fit.chat.turns[each.turn]) for each in lost
     )
 
 
@@ -164,8 +172,9 @@ class _Search:
             return True
         if value in self._text:
             return True
-        quoted = json.dumps(value, ensure_ascii=False), json.dumps(value), repr(value)
-        spellings = value, *(each[1:-1] for each in quoted)
+        if (escaped := json.dumps(value, ensure_ascii=False)[1:-1]) in self._text:
+            return True
+        spellings = value, escaped, json.dumps(value)[1:-1], repr(value)[1:-1]
         return any(_squeezed(each) in self._squeezed for each in spellings)
 
     @functools.cached_property

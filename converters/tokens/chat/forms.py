@@ -29,10 +29,9 @@ class Form(NamedTuple):
 
     def of(self, chat: Chat) -> Chat:
         """The chat in this form, with its turns in the same order."""
-        turns = chat.turns
         for change in filter(None, self):
-            turns = list(map(change, turns))
-        return chat._replace(turns=turns)
+            chat = chat._replace(turns=list(map(change, chat.turns)))
+        return chat
 
 
 def all_forms() -> Iterator[Form]:

@@ -25,7 +25,7 @@ def masked_tokens(
 ) -> tuple[Tokens, Flags]:
     array = text_array(list(texts))
     offsets, data = utf8_of(array)
-    utf8s = [data[start:stop] for start, stop in pairwise(offsets)]
+    utf8s = [data[start:stop] for start, stop in pairwise(offsets.tolist())]
     edges = list(map(_in_bytes, texts, edges))
     if isinstance(encoder, Encoder) and not _spelling(encoder).is_usable and texts:
         found = [_by_offsets(encoder, utf8s[row], edges[row], row) for row in range(len(texts))]
@@ -33,14 +33,14 @@ def masked_tokens(
         tokens = Tokens(np.array([len(each) for each in ids]), np.concatenate(ids))
         return tokens, np.concatenate(masks)
     tokens, parts = encode_in_pieces(encoder, array), [np.zeros(0, bool)]
-    for row, (start, stop) in enumerate(pairwise(arrays.offsets_of(tokens.lengths))):
+    for row, (start, stop) in enumerate(pairwise(arrays.offsets_of(tokens.lengths).tolist())):
         parts.append(_mask(encoder, utf8s[row], edges[row], tokens.ids[start:stop], row))
     return tokens, np.concatenate(parts)
 
 
 def _mask(encoder: Encoder | ByteEncoder, utf8: Array, edges: Edges, ids: Array, row: int) -> Flags:
     if isinstance(encoder, ByteEncoder):
-        return np.repeat(np.arange(len(edges) + 1) % 2 == 1, np.diff([0, *edges, len(utf8)]))
+        return _flags(len(utf8), edges[::2], edges[1::2])
     if (places := _spelling(encoder).places(ids, utf8)) is None:
         return _by_offsets(encoder, utf8, edges, row)[1]
     return _overlapping(places[:-1], places[1:], edges)
@@ -115,8 +115,12 @@ def _in_bytes(text: str, edges: Edges) -> Edges:
 
 def _overlapping(starts: Ints, stops: Ints, edges: Edges) -> Flags:
     """A token that holds a header's last newline and a reply's first is the assistant's too."""
-    mask = np.zeros(len(starts), bool)
     firsts, ends = stops.searchsorted(edges[::2], "right"), starts.searchsorted(edges[1::2])
-    for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
-        mask[first:end] = True
+    return _flags(len(starts), firsts.tolist(), ends.tolist())
+
+
+def _flags(count: int, starts: list[int], stops: list[int]) -> Flags:
+    mask = np.zeros(count, bool)
+    for start, stop in zip(starts, stops, strict=True):
+        mask[start:stop] = True
     return mask

@@ -42,9 +42,11 @@ def read_record(
     Raises `RecordError`, with a message that follows the chat field's name.
     """
     turns = turns_of(given.get(chat_field))
+    findings: set[Finding] = set()
+    if not kwargs and not any(map(given.__contains__, FIELDS)):
+        return Record(Chat(turns), {}, findings, False)
     names = (name for name in FIELDS if name in given and name != chat_field)
     fields = {name: given[name] for name in names if not _is_blank(given[name])}
-    findings: set[Finding] = set()
 
     own = parsed(fields.get(_KWARGS, {}))
     if not isinstance(own, dict):

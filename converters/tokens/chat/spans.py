@@ -114,8 +114,11 @@ class SpanFinder:
         (headers, trailers), text = self._trimming(whole_turns), rendered.text
         spans = []
         for start, stop, turn in whole_turns(chat, rendered):
-            start += max(_shared(header, text, start, stop) for header in headers)
-            stop -= max(len(each) for each in trailers if text.endswith(each, start, stop))
+            start += max([_shared(header, text, start, stop) for header in headers])
+            for trailer in trailers:
+                if text.endswith(trailer, start, stop):
+                    stop -= len(trailer)
+                    break
             spans.append(Span(start, stop, turn))
         return self._with_end_tokens(text, spans)
 
@@ -123,7 +126,7 @@ class SpanFinder:
         return best_fit(self._template, StandIn(Chat(turns, TOOLS if has_tools else None)))
 
     def _learn_trimming(self, whole_turns: Way) -> tuple[list[str], list[str]]:
-        """What the template writes before a reply, and after its end token."""
+        """What the template writes before a reply, and after its end token (the longest first)."""
         fit = self._example(_ROUND * 2)
         text, turns = fit.rendered.text, whole_turns(fit.chat, fit.rendered)
         replies = [marker for marker in fit.stand_in.markers_in(text) if marker.number % 2]
@@ -139,7 +142,8 @@ class SpanFinder:
             after_tool = self._example([_ROUND[0], *_TOOL_USE, _ROUND[1]], has_tools=True)
             headers.append(self._header(whole_turns, after_tool))
         endings = (text[reply.stop : turn.stop] for reply, turn in zip(replies, turns, strict=True))
-        return headers, ["", *map(self._trailer, endings)]
+        trailers = sorted({"", *map(self._trailer, endings)}, key=len, reverse=True)
+        return list(set(headers)), trailers
 
     def _header(self, whole_turns: Way, fit: Fit) -> str:
         """The part of the generation prompt that lies in the last turn, which is a reply."""

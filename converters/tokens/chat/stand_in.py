@@ -27,6 +27,7 @@ MIRRORED_KEYS = {"role", "content", "tool_calls", "name", "tool_call_id", *REASO
 
 # Digits pass through any filter unchanged, and can stand for a number too.
 _MARKER = re.compile(r"73918(\d{6})82647")
+_FIRST_MARKER = 73918_000000_82647
 _THINK_TAGS = re.compile(r"(</?think>)")
 _PARAMETERS = {"type": "object", "properties": {"q": {"type": "string", "description": "Text"}}}
 TOOLS = [
@@ -41,7 +42,8 @@ _DOCUMENTS = [{"title": "Title", "text": "Text"}]
 class Passage(NamedTuple):
     kind: str
     """One of "text", "reasoning", "call", "tool" and "document"."""
-    turn: int | None
+    turn: int
+    """The number of its turn; 0 for the tools and documents beside the turns."""
     value: Any
     """A text, or a list or object of which all the texts should be seen."""
 
@@ -62,14 +64,18 @@ class StandIn:
     def __init__(self, chat: Chat, *, keeps_values: bool = False) -> None:
         self.passages: list[Passage] = []
         """By their markers' numbers."""
-        self.unmarked = [Passage("tool", None, tool) for tool in chat.tools or ()]
+        self.unmarked: list[Passage] = []
         """The passages that have no marker, and can only be searched for."""
-        self.unmarked += [Passage("document", None, each) for each in chat.documents or ()]
+        if chat.tools:
+            self.unmarked.append(Passage("tool", 0, chat.tools))
+        if chat.documents:
+            self.unmarked.append(Passage("document", 0, chat.documents))
         self._keeps_values = keeps_values
         self._ids: dict[str, str] = {}
         turns = [self._turn(number, turn) for number, turn in enumerate(chat.turns)]
-        self.chat = chat._replace(turns=turns)
-        if not keeps_values:
+        if keeps_values:
+            self.chat = chat._replace(turns=turns)
+        else:
             self.chat = Chat(turns, chat.tools and TOOLS, chat.documents and _DOCUMENTS)
 
     def markers_in(self, text: str) -> Iterator[Marker]:
@@ -77,14 +83,15 @@ class StandIn:
         return (marker for marker in found if marker.number < len(self.passages))
 
     def turn_of(self, marker: Marker) -> int:
-        return self.passages[marker.number].turn or 0
+        return self.passages[marker.number].turn
 
     def _turn(self, number: int, turn: Turn) -> Turn:
+        content = turn.get("content")
+        if len(turn) == 2 and type(content) is str:
+            return {"role": turn["role"], "content": self._text(number, content, turn)}
         marked = dict(turn) if self._keeps_values else {"role": turn["role"]}
-        if "content" in turn:
+        if content is not None:
             marked["content"] = self._content(number, turn)
-        if len(turn) == 2 and "content" in turn:
-            return marked
         for key in filter(turn.__contains__, REASONING_KEYS):
             if key != "reasoning_content" and turn[key] == turn["reasoning_content"]:
                 marked[key] = marked["reasoning_content"]
@@ -99,29 +106,29 @@ class StandIn:
     def _content(self, number: int, turn: Turn) -> Any:
         content = turn["content"]
         if type(content) is str:
-            return self._text(number, content, is_reply(turn))
+            return self._text(number, content, turn)
         if has_parts(turn):
-            return [self._part(number, part, is_reply(turn)) for part in content]
+            return [self._part(number, part, turn) for part in content]
         if isinstance(content, int | float):
             return int(self._marker("text", number, content))
         return self._value("text", number, content)
 
-    def _text(self, number: int, text: str, may_think: bool) -> str:
+    def _text(self, number: int, text: str, turn: Turn) -> str:
         """Many templates cut a reply at its think tags, so the stand-in has them too."""
-        if not (may_think and "</think>" in text):
+        if not (is_reply(turn) and "</think>" in text):
             return self._marked("text", number, text)
         *thoughts, answer = _THINK_TAGS.split(text)
         thoughts[::2] = [self._marked("reasoning", number, each) for each in thoughts[::2]]
         return "".join(thoughts) + self._marked("text", number, answer)
 
-    def _part(self, number: int, part: Any, may_think: bool) -> Any:
+    def _part(self, number: int, part: Any, turn: Turn) -> Any:
         if type(part) is str:
-            return self._text(number, part, may_think)
+            return self._text(number, part, turn)
         if (found := read_part(part)) is None:
             return part
         kind, key = found
         if kind == "text" and type(part[key]) is str:
-            return part | {key: self._text(number, part[key], may_think)}
+            return part | {key: self._text(number, part[key], turn)}
         return part | {key: self._kept(kind, number, part[key])}
 
     def _call(self, number: int, call: dict[str, Any]) -> dict[str, Any]:
@@ -187,5 +194,6 @@ class StandIn:
         return text.rstrip() + marker if self._keeps_values else marker
 
     def _marker(self, kind: str, number: int, value: Any) -> str:
+        marker = str(_FIRST_MARKER + len(self.passages) * 10**5)
         self.passages.append(Passage(kind, number, value))
-        return f"73918{len(self.passages) - 1:06}82647"
+        return marker

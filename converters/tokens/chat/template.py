@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-from jinja2 import ext, meta, nodes, sandbox
+from jinja2 import ext, meta, nodes, runtime, sandbox, utils
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
@@ -21,6 +21,7 @@ from shardfmt.converters.tokens.chat.turns import Chat, Turn
 from shardfmt.errors import RecordError, UsageError
 
 _NOTES = "__notes__"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Span(NamedTuple):
@@ -80,21 +81,26 @@ def variables_of(source: str, name: str) -> set[str]:
         ) from None
 
 
+_Noted = tuple[int, int, Turn]
+"""A span as a plain tuple, which is quicker to make. Most loops write nothing."""
+
+
 @dataclass
 class _Notes:
     """Where a template is as it runs. Places are counted in pieces of output until the end."""
 
     pieces: list[str] = field(default_factory=list)
-    turns: list[Span] = field(default_factory=list)
-    tagged: list[Span] = field(default_factory=list)
-    asides: list[Span] = field(default_factory=list)
+    turns: list[_Noted] = field(default_factory=list)
+    tagged: list[_Noted] = field(default_factory=list)
+    asides: list[_Noted] = field(default_factory=list)
     passes: list[tuple[int, int, Turn]] = field(default_factory=list)
     """The loop, start and turn of the current pass over a turn, and then of an aside in it."""
     tag_starts: list[int] = field(default_factory=list)
 
     def enter(self, loop: int, item: Any) -> None:
         """A loop starts a pass with this item."""
-        self.leave(loop)
+        if self.passes:
+            self.leave(loop)
         if len(self.passes) < 2 and type(item) is dict and "role" in item:
             self.passes.append((loop, len(self.pieces), item))
 
@@ -106,7 +112,7 @@ class _Notes:
     def leave(self, loop: int) -> None:
         if self.passes and self.passes[-1][0] == loop:
             _, start, turn = self.passes.pop()
-            (self.asides if self.passes else self.turns).append(Span(start, len(self.pieces), turn))
+            (self.asides if self.passes else self.turns).append((start, len(self.pieces), turn))
 
     def open_tag(self) -> None:
         self.tag_starts.append(len(self.pieces))
@@ -114,15 +120,15 @@ class _Notes:
     def close_tag(self) -> None:
         start, turn = self.tag_starts.pop(), self.passes[0][2] if self.passes else {}
         if not self.tag_starts:
-            self.tagged.append(Span(start, len(self.pieces), turn))
+            self.tagged.append((start, len(self.pieces), turn))
 
     def rendered(self) -> Rendered:
         at = [0, *accumulate(map(len, self.pieces))]
-        spans = (
-            [Span(at[start], at[stop], turn) for start, stop, turn in noted if at[start] < at[stop]]
+        turns, tagged, asides = (
+            [Span(at[a], at[b], turn) for a, b, turn in noted if at[a] < at[b]]
             for noted in (self.turns, self.tagged, self.asides)
         )
-        return Rendered("".join(self.pieces), *spans)
+        return Rendered("".join(self.pieces), turns, tagged, asides)
 
 
 def _note(method: str, *arguments: nodes.Expr) -> nodes.Node:
@@ -161,10 +167,27 @@ class _GenerationTags(ext.Extension):
         return nodes.Scope([_note("open_tag"), *body, _note("close_tag")]).set_lineno(line)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, but quick to give a dict's item, as in `message.role`."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Loops and namespaces are neither Python's internals nor containers.
+        if type(obj) in (runtime.LoopContext, utils.Namespace):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     tree = _NoteLoops().visit(_environment().parse(source))
-    return _environment().from_string(tree.set_lineno(1).set_environment(_environment()))
+    compiled = _environment().from_string(tree.set_lineno(1).set_environment(_environment()))
+    compiled.globals = dict(compiled.globals)  # Each rendering copies them, and a ChainMap is slow.
+    return compiled
 
 
 @functools.cache
@@ -174,7 +197,7 @@ def _environment() -> jinja2.Environment:
             f"Templates can escape the sandbox of jinja2 {jinja2.__version__}.\n"
             "Run `pip install --upgrade jinja2`."
         )
-    environment = sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, ext.loopcontrols]
     )
     for method in ("enter", "pick", "leave", "open_tag", "close_tag"):

@@ -37,6 +37,7 @@ OTHER_TEXT_KEYS = {
 }
 """Keys of a turn that only some templates write, with the kind of passage that each holds."""
 
+_PLAIN = ("user", "assistant")
 _CALLERS = ("function_call", "tool_call")
 _SPEAKERS = USUAL_ROLES | SIMILAR_ROLES | dict.fromkeys(_CALLERS, "assistant")
 _NAMES = {str: "a string", dict: "an object", list: "a list", bool: "a boolean"}
@@ -91,7 +92,8 @@ def role_of(turn: Turn) -> str | None:
 
 
 def is_reply(turn: Turn) -> bool:
-    return role_of(turn) == "assistant"
+    role = turn["role"]
+    return role == "assistant" or (role != "user" and role_of(turn) == "assistant")
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +125,8 @@ def parsed(value: Any) -> Any:
 def _turn(given: Any) -> Turn:
     if not isinstance(given, dict):
         raise RecordError(f"it is {_name(given)}, not an object")
+    if len(given) == 2 and given.get("role") in _PLAIN and type(given.get("content")) is str:
+        return given  # Most turns are like this.
     turn = {key: value for key, value in given.items() if value is not None}
     if "role" not in turn and "from" in turn:
         turn = _from_sharegpt(turn)
