@@ -12,6 +12,7 @@ import torch
 
 from shardfmt.errors import UsageError
 from shardfmt.models.probe import Batch, Probe
+from shardfmt.models.releases import outdated_library
 from shardfmt.plan.layouts import Attention, Pack
 from shardfmt.torch.attention import with_attention
 
@@ -52,13 +53,13 @@ def check_model(
             f"{type(probe.model).__name__} has an encoder and a decoder, and Pack does not keep "
             "their samples apart. Give each sample a row with Pad."
         )
-    no_cache = {"use_cache": False} if hasattr(probe.config, "use_cache") else {}
-    feeding = _Feeding(layout or Pack(_WIDTH), prepare, no_cache | inputs)
+    feeding = _Feeding(layout or Pack(_WIDTH), prepare, probe.without_cache | inputs)
     with probe.evaluating():
         trial = _Trial(probe, feeding)
         if fault := trial.fault(feeding):
             name = type(probe.model).__name__
-            raise UsageError(f"{name} {fault}.\n{_way_out(trial, feeding, probe)}")
+            advice = [_way_out(trial, feeding, probe), outdated_library(probe.model)]
+            raise UsageError("\n".join([f"{name} {fault}.", *filter(None, advice)]))
         if getattr(probe.config, "use_cache", False) and trial.fault(
             replace(feeding, inputs=inputs)
         ):

@@ -13,9 +13,10 @@ from shardfmt.batch.columns import BUILT
 from shardfmt.errors import UsageError
 from shardfmt.format.labels import IGNORE
 from shardfmt.plan.layouts import Layout, Pack
+from shardfmt.torch.attention import BOUNDS
 
 _BATCHES = 16
-_OTHER_BOUNDS = ("segment_ids", "cu_seqlens", "cu_seq_lens_q", "seq_idx")
+_LEAK = "so models attend across samples"
 _INSTEAD = (
     "Use transformers.default_data_collator (Trainer's data_collator=), or wrap a "
     "language-modelling collator in shardfmt.LMCollator."
@@ -36,7 +37,7 @@ class CheckedCollator:
 
     Args:
         is_strict: Whether it is an error that Trainer strips the bounds of packed samples.
-        checks_bounds: False where the loader sees to them after collating.
+        checks_bounds: False where the loader sees to masks and dropped bounds after collating.
     """
 
     def __init__(
@@ -46,10 +47,9 @@ class CheckedCollator:
         is_strict: bool = False,
         checks_bounds: bool = True,
     ) -> None:
-        has_bounds = checks_bounds and isinstance(layout, Pack)
-        vars(self).update(
-            __wrapped__=collator, _has_bounds=has_bounds, _is_strict=is_strict, _left=_BATCHES
-        )
+        is_packed = isinstance(layout, Pack)
+        vars(self).update(__wrapped__=collator, _is_strict=is_strict, _left=_BATCHES)
+        vars(self).update(_is_packed=is_packed, _checks_bounds=checks_bounds and is_packed)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Or it would be pickled and copied as the collator is.
@@ -67,7 +67,8 @@ class CheckedCollator:
         batch = self.__wrapped__(rows)
         if before and isinstance(batch, Mapping):
             after = _flat_batch(batch, widths)
-            lost = _lost_bounds(before, after, batch) if self._has_bounds else None
+            lost = _lost_bounds(before, after, batch) if self._checks_bounds else None
+            lost = lost or (_renumbered(before, after) if self._is_packed else None)
             if fault := lost or _added_labels(before, after, widths):
                 self._report(fault, is_dropped=bool(lost) and "position_ids" not in batch)
                 vars(self)["_left"] = 0
@@ -87,6 +88,13 @@ class CheckedCollator:
             collator = getattr(self.__wrapped__, "data_collator", self.__wrapped__)
             name = getattr(collator, "__name__", type(collator).__name__)
             warnings.warn(f"The collator {name} {fault}. {_INSTEAD}", stacklevel=2)
+
+
+def checked_collator(collator: Any, layout: Layout) -> Any:
+    """A streaming loader's `collate_fn`, which is compared with its rows if they are a layout's."""
+    if collator is None or layout is None:
+        return collator
+    return CheckedCollator(collator, layout, checks_bounds=False)
 
 
 def _flat_rows(rows: list[Any]) -> tuple[list[int], Flat]:
@@ -121,16 +129,19 @@ def _flat_batch(batch: Mapping[str, Any], widths: list[int]) -> Flat:
 def _lost_bounds(before: Flat, after: Flat, batch: Mapping[str, Any]) -> str | None:
     if "position_ids" not in before or "input_ids" not in after:
         return None
-    mask, leak = after.get("attention_mask"), "so models attend across samples"
+    mask = after.get("attention_mask")
     if mask is not None and mask.max() <= 1:  # Some number the samples in it.
-        return None if "attention_mask" in before else f"adds a 2D attention_mask, {leak}"
-    if any(key in batch for key in ("attention_mask", *_OTHER_BOUNDS)):
-        if "position_ids" not in after:
-            return None
-    elif "position_ids" not in batch:
-        return f"drops position_ids, {leak}"
-    old, new = (each.get("position_ids", before["position_ids"]).diff() for each in (before, after))
-    return f"renumbers position_ids, {leak}" if ((old != 1) & (new == 1)).any() else None
+        return None if "attention_mask" in before else f"adds a 2D attention_mask, {_LEAK}"
+    if not any(key in batch for key in ("position_ids", *BOUNDS)):
+        return f"drops position_ids, {_LEAK}"
+    return None
+
+
+def _renumbered(before: Flat, after: Flat) -> str | None:
+    if "position_ids" not in before or "position_ids" not in after:
+        return None
+    old, new = before["position_ids"].diff(), after["position_ids"].diff()
+    return f"renumbers position_ids, {_LEAK}" if ((old != 1) & (new == 1)).any() else None
 
 
 def _added_labels(before: Flat, after: Flat, widths: list[int]) -> str | None:

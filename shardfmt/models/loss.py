@@ -9,7 +9,7 @@ import torch.distributed as dist
 from shardfmt.errors import UsageError
 from shardfmt.format.labels import IGNORE
 from shardfmt.format.types import INDEX
-from shardfmt.torch.mesh import process_group
+from shardfmt.torch.groups import collective_device, process_group
 
 
 def real_mask(batch: Mapping[str, Any]) -> torch.Tensor:
@@ -48,9 +48,8 @@ def global_count(
     if not (dist.is_available() and dist.is_initialized()):
         return count.float()
     group = process_group(group)
-    # NCCL cannot reduce on the CPU, where the labels are until their batch's turn comes.
-    needs_gpu = count.is_cpu and dist.get_backend(group) == "nccl"
-    total = count.cuda() if needs_gpu else count
+    # Labels stay on the CPU until their batch's turn comes, and NCCL cannot reduce there.
+    total = count.to(collective_device(group, count.device))
     dist.all_reduce(total, group=group)
     return total.to(count.device) / dist.get_world_size(group)
 

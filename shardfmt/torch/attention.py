@@ -14,6 +14,17 @@ import torch
 from shardfmt.batch.labels import STARTS
 from shardfmt.plan.layouts import Layout, Pack
 
+BOUNDS = (
+    *("attention_mask", "segment_ids", "seq_idx", "cu_seqlens", "max_seqlen"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
+"""The keys, besides `position_ids`, by which a batch may tell a model its samples' bounds."""
+
+
+def has_bounds(layout: Layout) -> bool:
+    """Whether a layout's rows hold several samples that are meant to stay apart."""
+    return isinstance(layout, Pack) and (layout.keys is None or "position_ids" in layout.keys)
+
 
 def with_attention(batch: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """A packed batch with the keys that `layout.attention` asks for. Others pass unchanged.
@@ -41,7 +52,7 @@ def with_attention(batch: dict[str, Any], layout: Layout) -> dict[str, Any]:
     if leaks:  # transformers would prefer it to the bounds.
         del batch["attention_mask"]
     # Stored positions may repeat or skip, so then the pipeline has marked the starts itself.
-    starts = batch.pop(STARTS) if STARTS in batch else _starts(positions)
+    starts = batch.pop(STARTS) if STARTS in batch else sample_starts(positions)
     batch.update(_bounds(starts, layout))
     return batch
 
@@ -51,23 +62,32 @@ def _is_all_ones(mask: Any, positions: torch.Tensor) -> bool:
     return is_flat and bool((mask == 1).all())
 
 
-def _starts(positions: torch.Tensor) -> torch.Tensor:
-    """Where the count breaks off. It need not restart at 0: RoBERTa's positions start at 2."""
+def sample_starts(positions: torch.Tensor) -> torch.Tensor:
+    """True at each sample's first token, where the count breaks off.
+
+    The count need not restart at 0: RoBERTa's positions start at 2.
+    """
     return positions.diff(prepend=positions[..., :1]) != 1
 
 
+def flash_bounds(starts: torch.Tensor) -> dict[str, Any]:
+    """The arguments of a variable-length kernel, under the names that transformers gives them."""
+    edges = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
+    longest = int(edges.diff().max())  # Kernels want it on the host.
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+
+
 def _bounds(starts: torch.Tensor, layout: Pack) -> dict[str, Any]:
-    if layout.attention in ("cu_seqlens", "flash"):
-        edges = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
-        longest = int(edges.diff().max())  # Kernels want it on the host.
-        if layout.attention == "cu_seqlens":
-            return {"cu_seqlens": edges, "max_seqlen": longest}
-        return {
-            "cu_seq_lens_q": edges,
-            "cu_seq_lens_k": edges,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+    if layout.attention == "flash":
+        return flash_bounds(starts)
+    if layout.attention == "cu_seqlens":
+        bounds = flash_bounds(starts)
+        return {"cu_seqlens": bounds["cu_seq_lens_q"], "max_seqlen": bounds["max_length_q"]}
     segments = starts.cumsum(-1) - 1
     if layout.attention == "segment_ids":
         return {"segment_ids": segments}
