@@ -11,6 +11,9 @@ from shardfmt.errors import DamageError, InputError, ShardfmtError, StorageError
 if TYPE_CHECKING:
     from shardfmt.converters.builder import Builder
     from shardfmt.converters.convert import convert
+    from shardfmt.integrations.accelerate import AccelerateLoader
+    from shardfmt.integrations.huggingface import TrainerMixin
+    from shardfmt.integrations.lightning import LightningCallback
     from shardfmt.integrations.streaming import StreamingDataLoader, StreamingDataset
     from shardfmt.models.check import check_model
     from shardfmt.models.collator import LMCollator
@@ -27,12 +30,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccelerateLoader",
     "Builder",
     "Cache",
     "DamageError",
     "Dataset",
     "InputError",
     "LMCollator",
+    "LightningCallback",
     "Mix",
     "Pack",
     "Pad",
@@ -40,6 +45,7 @@ __all__ = [
     "StorageError",
     "StreamingDataLoader",
     "StreamingDataset",
+    "TrainerMixin",
     "UsageError",
     "Writer",
     "check_model",
@@ -56,15 +62,18 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and only streaming needs it.
 _MODULES = {
+    "AccelerateLoader": "integrations.accelerate",
     "Builder": "converters.builder",
     "Cache": "storage.cache",
     "Dataset": "read.dataset",
     "LMCollator": "models.collator",
+    "LightningCallback": "integrations.lightning",
     "Mix": "plan.mix",
     "Pack": "plan.layouts",
     "Pad": "plan.layouts",
     "StreamingDataLoader": "integrations.streaming",
     "StreamingDataset": "integrations.streaming",
+    "TrainerMixin": "integrations.huggingface",
     "Writer": "write.writer",
     "check_model": "models.check",
     "convert": "converters.convert",

@@ -1,16 +1,19 @@
 """`StreamingDataset` and `StreamingDataLoader`: the core classes, with guards for trainers."""
 
+import copy
 import importlib.util
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
+from shardfmt.batch.cursor import Cursor
 from shardfmt.errors import UsageError
-from shardfmt.integrations.autodetect import callers, guards
-from shardfmt.integrations.autodetect.first_batches import watch_cache, watch_loader
-from shardfmt.integrations.autodetect.lightning_epoch import SamplerEpoch
-from shardfmt.integrations.autodetect.sharing import calling_loader
+from shardfmt.integrations.autodetect import callers, streams
+from shardfmt.integrations.autodetect.lightning import SamplerEpoch, join_lightning
+from shardfmt.integrations.autodetect.sharing import Order, calling_loader
+from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.view import MapView
-from shardfmt.models.collator_check import CheckedCollator
+from shardfmt.models.collator_check import checked_collator
 from shardfmt.plan.state import Position
 from shardfmt.torch.batches import Collator
 from shardfmt.torch.dataset import RankDataset
@@ -23,7 +26,7 @@ class StreamingDataset(RankDataset):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and so the shuffle, of the passes that start from now on."""
         if callers.is_within(callers.ACCELERATE):  # With dispatch, only rank 0 would iterate.
-            guards.refuse_sharing_again(self._ranks.resolve()[1])
+            streams.refuse_sharing_again(self._ranks.resolve()[1])
         super().set_epoch(epoch)
 
     def as_map(self) -> MapView:
@@ -43,15 +46,23 @@ class StreamingDataset(RankDataset):
 
     def __len__(self) -> int:
         """This rank's rows in every epoch, with filler."""
-        guards.refuse_short_count(self._share(Position()).deal)
+        streams.refuse_short_count(self._share(Position()).deal)
         # Trainer asks before each run, and in the main process.
         if callers.is_within(callers.TRAINER) and (loader := calling_loader(self)[0]) is not None:
-            watch_loader(loader, self._pipeline.layout, is_strict=False)
+            check_collator(loader, self._pipeline.layout, is_strict=False)
+            guard_trainer(loader, self, partial(self._order_in, loader))
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
-        guards.refuse_sharing_again(self._ranks.resolve()[1])
+        streams.refuse_sharing_again(self._ranks.resolve()[1])
         return super().__iter__()
+
+    def _order_in(self, loader: Any) -> Order:
+        """A torch loader with another batch size cuts each of its workers' rows anew."""
+        others = {"processes": callers.trainer().args.world_size}
+        if loader.batch_size != self._cluster.batch_size:
+            others |= {"trainer's batch size": loader.batch_size, "workers": loader.num_workers}
+        return Order(self._share(Position()), others)
 
 
 class StreamingDataLoader(BatchLoader):
@@ -73,10 +84,13 @@ class StreamingDataLoader(BatchLoader):
     def dataset(self) -> StreamingDataset:
         """The dataset that this loader reads."""
         dataset: StreamingDataset = vars(self)["dataset"]
-        # To resume, Trainer builds another loader round the dataset, and tells neither the epoch.
-        if (epoch := callers.resumed_epoch()) is not None:
-            dataset.set_epoch(epoch)
-        return dataset
+        if callers.running("skip_first_batches") is None:
+            return dataset
+        # Accelerate is building another loader round the dataset, and tells it no epoch.
+        borrowed, epoch = copy.copy(dataset), callers.trainers_epoch()
+        borrowed._cursor = Cursor(dataset._cursor)
+        borrowed._cursor.set_epoch(self._cursor.epoch if epoch is None else epoch)
+        return borrowed
 
     @dataset.setter
     def dataset(self, dataset: StreamingDataset) -> None:
@@ -84,11 +98,14 @@ class StreamingDataLoader(BatchLoader):
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
-        watch_cache(self, self._dataset._pipeline.layout, is_strict=False)
+        # Both trainers ask before each run.
+        order = partial(Order, self._dataset._share(Position()), {})
+        guard_trainer(self, self._dataset, order)
+        join_lightning(self)
         return super().__len__()
 
     def __iter__(self) -> BatchIterator:  # type: ignore[override]
-        guards.refuse_sharing_again(self._dataset._ranks.resolve()[1])
+        streams.refuse_sharing_again(self._dataset._ranks.resolve()[1])
         batches = super().__iter__()
         self._sampler_epoch.note_pass(batches)
         return batches
@@ -96,11 +113,11 @@ class StreamingDataLoader(BatchLoader):
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(
             "A StreamingDataLoader is no dataset, and can only be iterated. "
-            f"Give a trainer a view of its dataset:\n{guards.WAYS_IN}"
+            f"Give a trainer its dataset:\n{streams.WAYS_IN}"
         )
 
     def _collator(self) -> Collator | None:
-        collator, layout = super()._collator(), self._dataset._pipeline.layout
-        if collator is None or layout is None:
-            return collator
-        return CheckedCollator(collator, layout, checks_bounds=False)
+        collator: Collator | None = checked_collator(
+            super()._collator(), self._dataset._pipeline.layout
+        )
+        return collator

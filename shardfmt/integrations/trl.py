@@ -1,20 +1,40 @@
-"""`StreamingDataset.as_trl()`: a map view as the `datasets.Dataset` that TRL insists on."""
+"""Our rows as the `datasets.Dataset` that TRL insists on."""
 
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import torch
+from torch.utils.data import get_worker_info
 
+from shardfmt.batch.columns import BUILT
 from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Array
+from shardfmt.integrations.autodetect.releases import warn_if_untested
 from shardfmt.integrations.autodetect.view import MapView
+from shardfmt.models.releases import release_of, spelled
 from shardfmt.plan.layouts import Pack
+from shardfmt.torch.dataset import RankDataset
+
+_KEEPS_BOUNDS = (1, 20)
+"""From this release on, TRL's collator gives packed rows their bounds, and no mask of ones."""
+
+
+class StandIn(datasets.Dataset):  # type: ignore[misc]
+    """Takes a stream past the checks of TRL's constructor, for `TrainerMixin`."""
+
+    def __init__(self, stream: RankDataset) -> None:
+        if stream._pipeline.layout is None:
+            raise UsageError("TRL needs rows of tokens. Pass layout=Pack(...) or Pad().")
+        super().__init__(_empty_table(["input_ids", "labels"], 1), fingerprint=uuid.uuid4().hex)
+        self._shardfmt_stream = stream
 
 
 class TrlDataset(datasets.Dataset):  # type: ignore[misc]
-    """Its table only names the columns. The view gives the rows, cut to suit TRL's collator."""
+    """What `as_trl()` returns: a view's rows, cut to suit TRL's collator."""
 
     def __init__(self, view: MapView) -> None:
         layout, keys = view._pipeline.layout, view._pipeline.keys
@@ -27,8 +47,8 @@ class TrlDataset(datasets.Dataset):  # type: ignore[misc]
         if isinstance(layout, Pack) and layout.attention:
             raise UsageError("TRL marks the bounds of packed samples itself. Leave out attention.")
         names = ["input_ids", "labels", "seq_lengths"][: 2 + self._is_packed]
-        table = pa.table(dict.fromkeys(names, pa.nulls(len(view))))
-        super().__init__(table, fingerprint=uuid.uuid4().hex)
+        super().__init__(_empty_table(names, len(view)), fingerprint=uuid.uuid4().hex)
+        _check_release(self._is_packed)
         # From this, SFTTrainer sees that it cannot prepare the rows, and says how to skip that.
         self.set_transform(_refuse)
 
@@ -49,18 +69,55 @@ class TrlDataset(datasets.Dataset):  # type: ignore[misc]
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
-        return [self._example(row) for row in self._view.__getitems__(indices)]
+        rows = [_unpadded(row) for row in self._view.__getitems__(indices)]
+        lengths = [_sample_lengths(row) for row in rows]
+        # A row of Pad may have been packed before it was stored.
+        is_packed = self._is_packed or any(len(each) > 1 for each in lengths)
+        _check_release(is_packed)  # The program may have imported TRL since it made this dataset.
+        return [
+            {"input_ids": row["input_ids"], "labels": row.get("labels", row["input_ids"])}
+            | ({"seq_lengths": own} if is_packed else {})
+            for row, own in zip(rows, lengths, strict=True)
+        ]
 
-    def _example(self, row: dict[str, torch.Tensor]) -> dict[str, Any]:
-        tokens = row["input_ids"].numpy()
-        labels = row["labels"].numpy() if "labels" in row else tokens
-        if self._is_packed:
-            starts = (row["position_ids"] == 0).nonzero().flatten()
-            lengths = starts.diff(append=torch.tensor([len(tokens)])).tolist()
-            return {"input_ids": tokens, "labels": labels, "seq_lengths": lengths}
-        # TRL's collator ignores a mask, and pads by itself.
+
+def _unpadded(row: dict[str, torch.Tensor]) -> dict[str, Array]:
+    """TRL's collator ignores a mask, and pads by itself."""
+    end = len(row["input_ids"])
+    if "attention_mask" in row:
         end = max(row["attention_mask"].nonzero().flatten().tolist(), default=0) + 1
-        return {"input_ids": tokens[:end], "labels": labels[:end]}
+    return {key: row[key][:end].numpy() for key in BUILT if key in row}
+
+
+def _sample_lengths(row: dict[str, Array]) -> list[int]:
+    """The lengths from which TRL's collator builds the row's very positions again."""
+    places = np.arange(len(row["input_ids"]))
+    positions = row.get("position_ids", places)
+    is_start = positions == 0
+    if not np.array_equal(positions, places - np.maximum.accumulate(places * is_start)):
+        raise UsageError(
+            "The dataset stores position_ids that do not simply count from 0 in each sample, and "
+            "TRL's collator would number them anew. Give the dataset itself to an SFTTrainer with "
+            "shardfmt.TrainerMixin, which keeps them."
+        )
+    lengths: list[int] = np.diff(places[is_start], append=len(places)).tolist()
+    return lengths
+
+
+def _check_release(is_packed: bool) -> None:
+    if is_packed and (found := release_of("trl")) and found < _KEEPS_BOUNDS:
+        raise UsageError(
+            f"TRL {spelled(found)} lets the samples of a packed row attend to each other. Upgrade "
+            f"it to {spelled(_KEEPS_BOUNDS)} or later, or use Pad, or use shardfmt.TrainerMixin, "
+            "which does without TRL's collator."
+        )
+    if get_worker_info() is None:
+        warn_if_untested("trl")
+
+
+def _empty_table(columns: list[str], rows: int) -> pa.Table:
+    """A table that only names its columns."""
+    return pa.table(dict.fromkeys(columns, pa.nulls(rows)))
 
 
 def _refuse(batch: dict[str, Any]) -> NoReturn:

@@ -15,12 +15,17 @@ from tests.support import python
 HERE = Path(__file__).parent
 PROCESSES = {
     "alone": [1],
+    "bounds": [1],
     "filler": [2],
     "hugging_face": [2],
+    "lightning_stops": [1],
     "loops": [2],
     "meshes": [2],
+    "mixin": [2],
     "refusals": [2],
+    "resizing": [2, 1, 3],
     "spoiling": [1],
+    "view_resuming": [1],
 }
 """For each module of checks, the numbers of processes that it runs on, in turn."""
 

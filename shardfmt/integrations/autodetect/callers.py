@@ -30,6 +30,11 @@ def methods_in(modules: str | tuple[str, ...]) -> Iterator[tuple[Any, str]]:
             yield frame.f_locals["self"], frame.f_code.co_name
 
 
+def running(function: str) -> FrameType | None:
+    """The innermost call of a function with this name, in any module: it may be overridden."""
+    return next((frame for frame in frames() if frame.f_code.co_name == function), None)
+
+
 def fetcher() -> object | None:
     """The object through which a torch loader is reading. Each pass has one in each process."""
     return next((each for each, _ in methods_in("torch.utils.data._utils.fetch")), None)
@@ -40,10 +45,8 @@ def trainer() -> Any:
     return next((each for each, _ in methods_in(TRAINER) if hasattr(each, "accelerator")), None)
 
 
-def resumed_epoch() -> int | None:
-    """Trainer's epoch, if it is having Accelerate rebuild a loader to skip batches."""
-    if all(frame.f_code.co_name != "skip_first_batches" for frame in frames()):
-        return None
+def trainers_epoch() -> int | None:
+    """The epoch of the Hugging Face Trainer that is running, if any."""
     epochs = (frame.f_locals.get("epoch") for frame in frames() if is_in(frame, TRAINER))
     return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 

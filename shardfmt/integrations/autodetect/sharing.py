@@ -8,6 +8,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers
+from shardfmt.plan.cluster import Share
 
 Purpose = Literal["training", "evaluation", "unknown"]
 
@@ -24,6 +25,15 @@ class Sharing:
     purpose: Purpose
     takes_short_batches: bool
     """Whether the ranks' batches may differ in size, so that filler can be left out."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """What decides, besides the dataset and the epoch, which rows a loader's first batches hold."""
+
+    share: Share
+    others: dict[str, Any]
+    """Whatever keeps the batches from being the share's own, such as a random sampler."""
 
 
 def calling_loader(view: object) -> tuple[Any, bool]:

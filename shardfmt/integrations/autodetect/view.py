@@ -1,6 +1,8 @@
 """What `as_map()` returns: a view that fits itself to the loader and the trainer that read it."""
 
+import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +13,9 @@ from shardfmt.format.arrays import Flags
 from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.evaluation import keep_filler_out
 from shardfmt.integrations.autodetect.filler import harmless
-from shardfmt.integrations.autodetect.first_batches import watch_loader
-from shardfmt.integrations.autodetect.sharing import Sharing, calling_loader, sharing_of
+from shardfmt.integrations.autodetect.releases import warn_if_untested
+from shardfmt.integrations.autodetect.sharing import Order, Sharing, calling_loader, sharing_of
+from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.wrapped_view import WrappedUse
 from shardfmt.plan.numbering import Numbering
 from shardfmt.plan.state import Position
@@ -28,6 +31,7 @@ class MapView(RowView):
 
     def __init__(self, dataset: RankDataset) -> None:
         super().__init__(dataset)
+        _warn_of_untested_libraries()
         self._wrapped_use = WrappedUse(
             dataset._pipeline.identity.shuffle
             or dataset._pipeline.is_mix
@@ -50,6 +54,10 @@ class MapView(RowView):
         is_filler_last = sharing is None or sharing.sampler == "sequential"
         return numbering.real_rows if is_filler_last else len(numbering)
 
+    def __len__(self) -> int:
+        _warn_of_untested_libraries()  # The program may have imported them since it made the view.
+        return super().__len__()
+
     def __getstate__(self) -> dict[str, Any]:
         if (sharing := self._sharing()) is None:  # A spawned worker will not see the trainer.
             numbering = self._numbering()
@@ -60,7 +68,9 @@ class MapView(RowView):
         vars(self).update(state, _epochs=WeakKeyDictionary())
 
     def _numbering(self) -> Numbering:
-        sharing = self._sharing()
+        return self._numbering_for(self._sharing())
+
+    def _numbering_for(self, sharing: Sharing | None) -> Numbering:
         cluster, ranks = self._dataset._cluster, self._dataset._ranks.resolve()[1]
         if sharing and sharing.sampler != "other":
             tail = "drop" if sharing.drop_last else cluster.tail
@@ -72,6 +82,17 @@ class MapView(RowView):
         if sharing and sharing.sampler == "other":
             _check_fixed_sampler(numbering, sharing)
         return numbering
+
+    def _order(self, sharing: Sharing | None) -> Order:
+        others: dict[str, Any] = {}
+        if sharing is None or sharing.sampler != "sequential":
+            args = callers.trainer().args
+            others = {
+                "sampler": getattr(args, "train_sampling_strategy", "random"),
+                "sampler's seeds": [args.seed, args.data_seed],
+                "sampler's batch size": sharing and sharing.batch_size,
+            }
+        return Order(self._numbering_for(sharing).share, others)
 
     def _treat_filler(self, filler: Flags) -> tuple[Flags, Flags]:
         if (sharing := self._sharing()) is None:
@@ -99,13 +120,20 @@ class MapView(RowView):
         if get_worker_info() is not None:
             return sharing
         if loader is not None:
-            watch_loader(loader, self._pipeline.layout, is_strict=True)
+            check_collator(loader, self._pipeline.layout, is_strict=True)
+            guard_trainer(loader, self._dataset, partial(self._order, sharing), is_strict=True)
         if is_in_pass and sharing and _is_evaluation(sharing):
             keep_filler_out(loader, sharing)
         elif is_in_pass:
             # On several processes, a loader's `set_epoch` stops at a sampler that has one.
             self._cursor.set_epoch(loader.iteration)
         return sharing
+
+
+def _warn_of_untested_libraries() -> None:
+    """Whether or not their loader has been found: in another release, it may not be."""
+    if "accelerate" in sys.modules and get_worker_info() is None:
+        warn_if_untested("transformers", "accelerate")
 
 
 def _is_evaluation(sharing: Sharing | None) -> bool:

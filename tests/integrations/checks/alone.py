@@ -1,13 +1,19 @@
 """One process, where nothing is shared out a second time."""
 
+import sys
+from unittest import mock
+
+import accelerate
 import pytest
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from shardfmt import Pad, StreamingDataLoader, UsageError
+import shardfmt
+from shardfmt import Pack, Pad, StreamingDataLoader, UsageError
 from tests.integrations.checks import common
 from tests.integrations.checks.common import arguments, assert_two_shuffled_epochs, dataset, llama
+from tests.support import plain
 
 LAYOUT = Pad(8, keys=["input_ids", "attention_mask", "labels"])
 
@@ -33,3 +39,50 @@ def check_trainer_may_not_count_too_few_batches(folder):
     args = arguments(folder, per_device_train_batch_size=8, dataloader_num_workers=2)
     with pytest.raises(UsageError, match="batch_size=8"):
         Trainer(llama(), args, train_dataset=dataset(folder, layout=LAYOUT)).train()
+
+
+def check_skip_first_batches_keeps_a_loaders_epoch(folder):
+    for workers in (0, 1):
+        data = dataset(folder, layout=LAYOUT)
+        loader, twin = StreamingDataLoader(data, num_workers=workers), StreamingDataLoader(data)
+        first, second = plain(list(twin)), plain(list(twin))
+        assert plain(list(loader)) == first != second
+        assert plain(list(accelerate.skip_first_batches(loader, 3))) == second[3:]
+        assert plain(list(StreamingDataLoader(data))) == first
+
+
+def release(library, version):
+    return mock.patch.object(sys.modules[library], "__version__", version)
+
+
+def check_a_view_warns_once_of_a_release_that_was_not_tested(folder):
+    def warnings_of(use):
+        with common.caught() as messages:
+            for _ in range(2):
+                list(use())
+        return [text for text in messages if "is tested with" in text]
+
+    data = dataset(folder, layout=LAYOUT)
+    assert warnings_of(data.as_trl) == []
+    for library in ("transformers", "accelerate", "trl"):
+        with release(library, "99.1.0"):
+            assert warnings_of(lambda: data) == []
+            [message] = warnings_of(data.as_trl if library == "trl" else data.as_map)
+        assert f"tested with {library} " in message and "this is 99.1" in message
+
+
+def check_packed_rows_are_refused_under_an_old_trl(folder):
+    with release("trl", "1.19.2"), common.caught():
+        with pytest.raises(UsageError, match=r"TRL 1\.19 lets the samples.*1\.20 or later"):
+            dataset(folder, layout=Pack(8)).as_trl()
+        assert len(dataset(folder, layout=LAYOUT).as_trl()) == common.SAMPLES
+
+
+def check_the_mixin_must_come_first_and_needs_a_recent_transformers(folder):
+    with pytest.raises(UsageError, match="must come first"):
+
+        class Late(Trainer, shardfmt.TrainerMixin):
+            pass
+
+    with release("transformers", "4.45.0"), pytest.raises(UsageError, match="as_map"):
+        common.Trainer(llama(), arguments(folder))

@@ -1,11 +1,13 @@
 """Tiny data and models. Sample i is made of the token FIRST + i, which shows who saw it."""
 
 import contextlib
+import json
 import warnings
 
 import torch
 import torch.distributed as dist
 import transformers
+import trl
 from tokenizers import Tokenizer, models
 
 import shardfmt
@@ -22,9 +24,29 @@ SIZES = {
     "max_position_embeddings": 16,
     "pad_token_id": 0,
 }
+SFT = {
+    "kind": trl.SFTConfig,
+    "dataset_kwargs": {"skip_prepare_dataset": True},
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "pad_to_multiple_of": None,
+}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+class Trainer(shardfmt.TrainerMixin, transformers.Trainer):
+    pass
+
+
+class StopAt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            control.should_save = control.should_training_stop = True
 
 
 class OwnLoader(transformers.Trainer):
@@ -144,3 +166,11 @@ def caught():
         warnings.simplefilter("always")
         yield messages
     messages += [str(each.message) for each in found]
+
+
+def remove_our_entry(checkpoint):
+    """Make a Trainer's checkpoint look like one of release 0.1.0."""
+    path = checkpoint / "trainer_state.json"
+    state = json.loads(path.read_text())
+    del state["stateful_callbacks"]["Shardfmt"]
+    path.write_text(json.dumps(state))

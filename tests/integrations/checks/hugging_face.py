@@ -6,16 +6,16 @@ import trl
 import shardfmt
 from shardfmt import Pack, Pad
 from tests.integrations.checks import common
-from tests.integrations.checks.common import arguments, assert_resumed, dataset, llama, tokenizer
+from tests.integrations.checks.common import (
+    SFT,
+    arguments,
+    assert_resumed,
+    dataset,
+    llama,
+    tokenizer,
+)
 
 CAUSAL = Pad(keys=["input_ids", "attention_mask", "labels"])
-SFT = {
-    "kind": trl.SFTConfig,
-    "dataset_kwargs": {"skip_prepare_dataset": True},
-    "bf16": False,
-    "gradient_checkpointing": False,
-    "pad_to_multiple_of": None,
-}
 
 
 def runs(folder, make, **options):

@@ -119,15 +119,10 @@ class Module(lightning.LightningModule):
 
 def lightning_trainer(*callbacks, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        max_epochs=2,
-        callbacks=list(callbacks),
-        enable_checkpointing=bool(callbacks),
-        **quiet | options,
-    )
+    cluster = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+    saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+    defaults = {"max_epochs": 2, "enable_checkpointing": saves, **cluster, **quiet}
+    return lightning.Trainer(callbacks=list(callbacks), **defaults | options)
 
 
 def lightning_runs(folder, saving, workers=0, **options):

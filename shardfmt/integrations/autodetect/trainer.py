@@ -1,38 +1,69 @@
-"""Watching a trainer's first batches for what would spoil a layout's rows without a word."""
+"""Guarding a plain Trainer's run on our rows: its collator, its model and its checkpoints."""
 
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from shardfmt.integrations.autodetect import callers
+from shardfmt.integrations.autodetect.releases import warn_if_untested
+from shardfmt.integrations.autodetect.sharing import Order
+from shardfmt.integrations.prepared import refuse_split_rows
+from shardfmt.models.bounds import keep_samples_apart
 from shardfmt.models.collator_check import CheckedCollator, object_to
+from shardfmt.models.releases import attends_by_mask
 from shardfmt.plan.layouts import Layout, Pack
+from shardfmt.torch.dataset import RankDataset
 
-_MASKED_KERNELS = ("eager", "sdpa", "flex_attention")
+_guarded = weakref.WeakSet[Any]()
 
 
-def watch_loader(loader: Any, layout: Layout, is_strict: bool) -> None:
+def check_collator(loader: Any, layout: Layout, is_strict: bool) -> None:
     """Once for each loader that Accelerate has prepared, before its workers start."""
     inner = loader.base_dataloader
     if layout is not None and not isinstance(inner.collate_fn, CheckedCollator):
         inner.collate_fn = CheckedCollator(inner.collate_fn, layout, is_strict)
-        watch_cache(loader, layout, is_strict)
 
 
-def watch_cache(loader: Any, layout: Layout, is_strict: bool) -> None:
+def guard_trainer(
+    loader: Any, dataset: RankDataset, order: Callable[[], Order], is_strict: bool = False
+) -> None:
+    """Once for each loader that a Trainer is about to train on or to evaluate.
+
+    Args:
+        is_strict: Whether a cache that is left on is an error in training, and not a warning.
+    """
+    if loader in _guarded or (trainer := callers.trainer()) is None:
+        return
+    layout, training = dataset._pipeline.layout, callers.running("_inner_training_loop")
+    if callers.running("evaluation_loop"):
+        hooks = keep_samples_apart(trainer.model, layout, turns_cache_off=False)
+        weakref.finalize(loader, hooks.close)
+    elif training and training.f_locals.get("train_dataloader") is loader:
+        from shardfmt.integrations.autodetect.trainer_checkpoints import PlainTrainerRun
+        from shardfmt.integrations.trainer_state import add_callback
+
+        add_callback(trainer, PlainTrainerRun(loader, dataset, order))
+    else:
+        return
+    _guarded.add(loader)
+    warn_if_untested("transformers", "accelerate")
+    refuse_split_rows(trainer.accelerator, layout)
+    if isinstance(layout, Pack):
+        _check_caches(trainer.model, loader, is_strict)
+
+
+def _check_caches(model: torch.nn.Module, loader: Any, is_strict: bool) -> None:
     """Trainer turns off the cache of the model that it was made with, but of none inside or later.
 
     Only a call shows whether the cache is used: a wrapper or `compute_loss` may turn it off too.
+    Kernels that take bounds, and no mask, obey them with or without a cache.
     """
-    trainer = callers.trainer() if isinstance(layout, Pack) else None
-    for module in trainer.model.modules() if trainer else ():
-        config = getattr(module, "config", None)
-        # Flash attention reads the bounds from the positions, with or without a cache.
-        is_masked = getattr(config, "_attn_implementation", None) in _MASKED_KERNELS
-        if hasattr(module, "base_model") and is_masked and getattr(config, "use_cache", False):
+    for module in model.modules():
+        is_cached = getattr(getattr(module, "config", None), "use_cache", False)
+        if hasattr(module, "base_model") and attends_by_mask(module) and is_cached:
             weakref.finalize(loader, _CacheCheck(module, is_strict).handle.remove)
 
 

@@ -8,10 +8,9 @@ from shardfmt.integrations.autodetect import callers
 from shardfmt.plan.deal import Deal
 
 WAYS_IN = (
-    "  Trainer:    Trainer(model, args, train_dataset=dataset.as_map()), with\n"
-    '              TrainingArguments(train_sampling_strategy="sequential")\n'
-    "  SFTTrainer: SFTTrainer(model, args, train_dataset=dataset.as_trl())\n"
-    "  Accelerate: accelerator.prepare(DataLoader(dataset.as_map(), batch_size=batch_size))"
+    "  Trainer, TRL: class Trainer(shardfmt.TrainerMixin, transformers.Trainer): ...\n"
+    "                or, with the trainer as it is, train_dataset=dataset.as_map() or .as_trl()\n"
+    "  Accelerate:   loader = shardfmt.AccelerateLoader(accelerator, dataset)"
 )
 
 

@@ -1,0 +1,163 @@
+"""A streaming loader in the place of one that Accelerate has prepared, as Trainer's are too."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Ints
+from shardfmt.models.collator_check import checked_collator
+from shardfmt.plan import state as states
+from shardfmt.plan.cluster import Share
+from shardfmt.plan.layouts import Layout
+from shardfmt.plan.state import Position
+from shardfmt.torch.attention import has_bounds
+from shardfmt.torch.dataset import RankDataset
+from shardfmt.torch.loader import BatchLoader
+from shardfmt.torch.ranks import Ranks
+
+
+class PreparedLoader:
+    """Yields a rank's batches on its device, and tells Accelerate which one is an epoch's last.
+
+    It is no `DataLoader`, so Accelerate does not share its batches out a second time.
+    """
+
+    # Accelerate reads these two from the loader that is running.
+    end_of_dataloader = False
+    remainder = 0
+
+    def __init__(
+        self, accelerator: Any, dataset: RankDataset, collate_fn: Any = None, **loader_options: Any
+    ) -> None:
+        self._accelerator, self._dataset = accelerator, dataset
+        self._layout = dataset._pipeline.layout
+        collate_fn = checked_collator(collate_fn, self._layout)
+        self._loader = BatchLoader(dataset, collate_fn=collate_fn, **loader_options)
+        self._cursor, self.batch_size = self._loader._cursor, self._loader.batch_size
+        self._step: tuple[Share, Ints] | None = None
+        """The share of the pass that yielded last, and all ranks' real turns in its latest step."""
+
+    def __iter__(self) -> Iterator[Any]:
+        from accelerate.utils import send_to_device
+
+        accelerator, share = self._accelerator, self._dataset._share(self._cursor.start)
+        self.end_of_dataloader = False
+        accelerator.gradient_state._add_dataloader(self)
+        try:
+            with closing(self._loader.__iter__()) as batches:
+                for step, batch in enumerate(batches):
+                    self._note_step(share, step)
+                    batch = self._finished(batch)
+                    yield send_to_device(batch, accelerator.device, accelerator.non_blocking)
+        finally:
+            accelerator.gradient_state._remove_dataloader(self)
+
+    def gather(self, tensors: Any) -> Any:
+        """All ranks' values for the real rows of the latest batch, in the epoch's order.
+
+        This is a collective. `tensors` is a tensor, or a tuple, list or dict of them, with one
+        entry for each row of this rank's batch. Their other dimensions must agree among the ranks.
+        """
+        from accelerate.utils import recursively_apply
+
+        if self._step is None:
+            raise UsageError("gather joins the results of a batch. Call it inside the loop.")
+        share, turns = self._step
+        size, ranks = share.deal.batch_size, share.deal.ranks
+        replicas = max(1, self._accelerator.num_processes // ranks)
+        places = turns % ranks * replicas * size + (turns - turns[0]) // ranks
+
+        def real_rows(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.ndim == 0 or not self._real_rows <= len(tensor) <= size:
+                raise UsageError(
+                    f"To leave out filler, each result needs an entry for each row of its batch "
+                    f"of {size}, but one has the shape {tuple(tensor.shape)}."
+                )
+            whole = torch.cat([tensor, tensor.new_zeros(size - len(tensor), *tensor.shape[1:])])
+            gathered: torch.Tensor = self._accelerator.gather(whole)
+            return gathered[places]
+
+        return recursively_apply(real_rows, tensors)
+
+    def _finished(self, batch: Any) -> Any:
+        """The batch as the trainer is to get it."""
+        return batch
+
+    def _note_step(self, share: Share, step: int) -> None:
+        self._step = share, np.arange(*share.deal.taken(np.array([step, step + 1])))
+        self.end_of_dataloader = step + 1 == share.deal.steps
+
+    @property
+    def _rows(self) -> int:
+        """The rows of the latest batch, with filler."""
+        assert self._step is not None
+        deal = self._step[0].deal
+        before_last = (deal.steps - 1) * deal.batch_size
+        return deal.rows_per_rank - before_last if self.end_of_dataloader else deal.batch_size
+
+    @property
+    def _real_rows(self) -> int:
+        """How many of the latest batch's rows are no filler. They come first."""
+        assert self._step is not None
+        share, turns = self._step
+        return int((turns % share.deal.ranks == share.rank).sum())
+
+    @property
+    def _position(self) -> Position:
+        """The place after the latest batch."""
+        return self._settled(self._cursor.position)
+
+    def _settled(self, position: Position) -> Position:
+        """The same place, but at the next epoch's start if no batch of its own epoch is left."""
+        is_through = position.progress and not self._batches_after(position)
+        return Position(position.epoch + 1) if is_through else position
+
+    def _batches_after(self, position: Position) -> int:
+        """The batches from there to the end of its epoch."""
+        return self._dataset._share(position).deal.steps
+
+    def _saved(self, position: Position) -> dict[str, Any]:
+        return states.save(self._dataset._pipeline.identity, position)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+        self._cursor.load(self._position)
+
+
+def for_accelerator(
+    dataset: RankDataset, accelerator: Any, replication: int = 1, **cluster: Any
+) -> RankDataset:
+    """A copy of the dataset that is shared out as the accelerator's processes are.
+
+    Ranks that the user has named stay. `cluster` replaces the batch size or the tail.
+    """
+    refuse_split_rows(accelerator, dataset._pipeline.layout)
+    if (parallel := getattr(accelerator, "parallelism_config", None)) is not None:
+        if getattr(parallel, "sp_size", 1) > 1:
+            raise UsageError(
+                "DeepSpeed's sequence parallelism needs a loader that Accelerate has prepared. "
+                "Pass it dataset.as_map()."
+            )
+        replication = max(replication, parallel.tp_size) * parallel.cp_size
+    fitted = copy.copy(dataset)
+    fitted._cluster = replace(dataset._cluster, **cluster)
+    if dataset._ranks == Ranks(None, None, 1):
+        fitted._ranks = Ranks(accelerator.process_index, accelerator.num_processes, replication)
+    return fitted
+
+
+def refuse_split_rows(accelerator: Any, layout: Layout) -> None:
+    """Context parallelism takes the mask from every attention layer."""
+    parallel = getattr(accelerator, "parallelism_config", None)
+    if getattr(parallel, "cp_size", 1) > 1 and has_bounds(layout):
+        raise UsageError(
+            "Accelerate's context parallelism drops the attention mask, so packed samples would "
+            "attend to each other. Use Pad. If samples are meant to run together, use "
+            'Pack(..., keys=["input_ids", "labels"]).'
+        )

@@ -1,0 +1,141 @@
+"""The loader that `TrainerMixin` gives Trainer: what goes into its batches, and what stays out."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardfmt.batch.columns import BUILT
+from shardfmt.batch.labels import STARTS
+from shardfmt.errors import UsageError
+from shardfmt.format.labels import IGNORE
+from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
+from shardfmt.plan.state import Position
+from shardfmt.torch.attention import BOUNDS, has_bounds
+from shardfmt.torch.dataset import RankDataset
+
+Collator = Callable[[list[Any]], Any]
+
+
+class TrainerLoader(PreparedLoader):
+    """Takes its batch size, its ranks and its workers from a Trainer.
+
+    Args:
+        collator: None where a layout's batches go to the model as they are.
+        needs_labels: Whether to label every token of rows that have no labels, as TRL does.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        dataset: RankDataset,
+        batch_size: int,
+        collator: Collator | None,
+        *,
+        is_training: bool,
+        needs_labels: bool,
+    ) -> None:
+        args = trainer.args
+        self._is_training, self._needs_labels = is_training, needs_labels
+        self._keys = _model_keys(trainer) if args.remove_unused_columns else None
+        self._is_collated = collator is not None
+        tail = "drop" if args.dataloader_drop_last else dataset._cluster.tail
+        cluster = {"batch_size": batch_size, "tail": tail}
+        super().__init__(
+            trainer.accelerator,
+            for_accelerator(dataset, trainer.accelerator, trainer.get_tp_size(), **cluster),
+            collate_fn=collator and _Collating(collator, self._keys),
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+            persistent_workers=args.dataloader_persistent_workers and is_training,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+            # For the workers' seeds. The global generator must stay as a checkpoint restores it.
+            generator=torch.Generator().manual_seed(args.seed + args.process_index),
+        )
+        self._cursor.load(Position())
+        self.rows = self._dataset._share(Position()).deal.end
+        """The real rows of all ranks in an epoch."""
+        self.whole_epoch = len(self._loader)
+        if is_training and not self.whole_epoch:
+            raise UsageError(
+                f"The training set has {dataset._pipeline.blend.rows} rows, which make no batch. "
+                'Leave out tail="drop" and dataloader_drop_last, or take smaller batches.'
+            )
+
+    def __len__(self) -> int:
+        """The batches of the next pass, which are fewer than an epoch's after resuming."""
+        return self._batches_after(self._cursor.start)
+
+    def _finished(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            if not self._is_collated:
+                batch = self._for_model(batch)
+            if has_bounds(self._layout) and not batch.keys() & {"position_ids", *BOUNDS}:
+                raise UsageError(
+                    "The collator drops position_ids, or the model's forward cannot take them, so "
+                    "packed samples would attend to each other. Keep them, or use Pad. If samples "
+                    'are meant to run together, use Pack(..., keys=["input_ids", "labels"]).'
+                )
+        return self._without_filler(batch)
+
+    def _for_model(self, batch: Mapping[str, Any]) -> Any:
+        """What Trainer's default collator would make of a layout's rows."""
+        kept = {"labels" if key == "label" else key: value for key, value in batch.items()}
+        if self._needs_labels and "labels" not in kept and "attention_mask" in kept:
+            kept["labels"] = kept["input_ids"].masked_fill(kept["attention_mask"] == 0, IGNORE)
+        return _only(self._keys, kept)
+
+    def _without_filler(self, batch: Any) -> Any:
+        """Filler that no label of -100 marks would move the loss. It comes last in its batch."""
+        rows, real = self._rows, self._real_rows
+        if real == rows or self._dataset._pipeline.filler_is_ignored:
+            return batch
+        columns = batch.values() if isinstance(batch, Mapping) else [None]
+        if real and all(_has_rows(column, rows) for column in columns):
+            return {key: column[:real] for key, column in batch.items()}
+        if self._is_training:
+            warnings.warn(
+                "Trainer will train on a copy of a sample. It fills a batch that it cannot be "
+                'left out of, and has no label that a loss ignores. Pass tail="drop".',
+                stacklevel=2,
+            )
+        return batch
+
+
+@dataclass(frozen=True)
+class _Collating:
+    """A collator that gets only the keys that the model takes, as under Trainer itself."""
+
+    data_collator: Collator
+    keys: frozenset[str] | None
+
+    def __call__(self, rows: list[Any]) -> Any:
+        return self.data_collator([_only(self.keys, row) for row in rows])
+
+
+def _model_keys(trainer: Any) -> frozenset[str]:
+    """The keys that `remove_unused_columns` keeps. Unlike Trainer, it keeps a layout's bounds."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = getattr(model, "_orig_mod", model)  # Compiled.
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT.
+    parameters = inspect.signature(model.forward).parameters
+    keys = {*parameters, "label", "label_ids", STARTS, *trainer.label_names}
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        keys |= {*BUILT, *BOUNDS}
+    return frozenset(keys)
+
+
+def _only(keys: frozenset[str] | None, values: Any) -> Any:
+    if keys is None or not isinstance(values, Mapping):
+        return values
+    return {key: value for key, value in values.items() if key in keys}
+
+
+def _has_rows(column: Any, rows: int) -> bool:
+    if isinstance(column, torch.Tensor):
+        return column.shape[:1] == (rows,)
+    return isinstance(column, list) and len(column) == rows
