@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import warnings
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -31,6 +30,8 @@ _HARD_TEXTS = [
 class ByteEncoder:
     """The built-in tokeniser."""
 
+    has_misled = False
+
     def encode(self, texts: pa.Array) -> Tokens:
         offsets, data = utf8_of(texts)
         return Tokens(np.diff(offsets), data)
@@ -47,6 +48,8 @@ class Encoder:
         self._definition = definition
         self._seen = 0
         self._has_taken_shortcut = False
+        self.has_misled = False
+        """Whether a shortcut gave a wrong id after it had been used."""
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
@@ -62,12 +65,7 @@ class Encoder:
             self._has_taken_shortcut = True
             return shortcut(texts)
         self._shortcut = None
-        if self._has_taken_shortcut:
-            warnings.warn(
-                "The fast back end gave other ids than the tokeniser, and is no longer used. "
-                "Earlier texts may have such ids too: uninstall fastokens, and convert again.",
-                stacklevel=1,
-            )
+        self.has_misled = self._has_taken_shortcut
         return self._by_reference(texts)
 
     @functools.cached_property

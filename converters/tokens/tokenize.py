@@ -26,6 +26,11 @@ _UNKNOWN_TOKEN = Finding(
     "with text that became the tokeniser's unknown token",
     "The model never sees that text. Check with `shardfmt cat --decode`.",
 )
+_WRONG_SHORTCUT = Finding(
+    "tokenised slowly after the fast back end gave other ids than the tokeniser",
+    "Earlier texts may have such ids too: uninstall fastokens, and convert again.",
+    noun="chunk",
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,8 @@ class Tokenizing:
         if self.vocabulary.unknown_id is not None:
             rows = tokens.rows_of(np.flatnonzero(tokens.ids == self.vocabulary.unknown_id))
             found += [(_UNKNOWN_TOKEN, row) for row in rows.tolist()]
+        if self.vocabulary.encoder.has_misled and len(samples):
+            found.append((_WRONG_SHORTCUT, 0))
         dropped = [types.LOSS_MASK, *([] if self.keep_text else self.consumed)]
         fields = {key: values for key, values in fields.items() if key not in dropped}
         fields[COLUMN] = _lists(tokens.lengths, tokens.ids.astype(np.int64))

@@ -101,6 +101,13 @@ def test_arguments_give_the_same_json_as_text_and_as_an_object(written):
         assert convert(template, with_calls(arguments))[1:] == expected
 
 
+def test_an_empty_list_of_calls_hides_neither_a_reply_nor_an_older_call():
+    by_key = styles.QWEN.replace("{{- text }}", "{{- text if 'tool_calls' not in m }}")
+    assert convert(by_key, [HELLO[0], HELLO[1] | {"tool_calls": []}]) == convert(by_key, HELLO)
+    older = turn("assistant", tool_calls=[], function_call={"name": "add", "arguments": {}})
+    assert convert(by_key, [turn("user", "Sum?"), older]) == convert(by_key, with_calls({}))
+
+
 def test_json_text_that_a_template_copies_keeps_its_spacing():
     _, [run], said = convert(None, with_calls('{"a":1}'), chat_template="chatml")
     assert '"arguments": {"a":1}}' in run and not said
@@ -115,7 +122,6 @@ def test_arguments_that_are_garbled_in_every_form_are_counted():
     ("content", "expected"),
     [
         (7, "7"),
-        ({"sum": 7}, '{"sum": 7}'),
         (["Se", "ven"], "Seven"),
         ([{"type": "text", "value": "Seven"}], "Seven"),
         ([{"type": "output_text", "text": "Seven"}], "Seven"),
@@ -170,7 +176,7 @@ def test_a_template_that_looks_at_values_gets_the_chats_own():
         *((key, 0, 1) for key in ("weight", "loss_mask", "step_loss_mask", "loss_scale")),
         *((key, False, True) for key in ("train", "training", "trainable", "loss", "learn")),
         *[("loss_weight", 0.0, 1.0), ("masked", True, False), ("mask", True, False)],
-        ("mask", 0, 1),
+        *[("mask", 0, 1), ("train", "False", "true")],
     ],
 )
 def test_each_usual_flag_switches_a_reply_off(key, off, on):
@@ -189,6 +195,8 @@ def test_each_usual_flag_switches_a_reply_off(key, off, on):
         (chat("Hi", [{"text": "Hello", "train": False}]), {}, "'train' in a part"),
         ([HELLO[0] | {"train": True}, HELLO[1]], {}, "'train' switched on"),
         ([HELLO[0], HELLO[1] | {"weight": 0}], {"train_on": "all"}, "switched off, but trained"),
+        ([HELLO[0], HELLO[1] | {"loss": "some"}], {}, "'loss' in a reply"),
+        (chat("Sum?", {"sum": 7}), {}, "written as JSON"),
         ([*HELLO, turn("critic", "No")], {}, "unknown role"),
         ({"messages": HELLO, "system_prompt": "Be kind."}, {}, "'system_prompt'"),
         ({"messages": HELLO, "functions": [{"name": "add"}]}, {}, "'functions'"),

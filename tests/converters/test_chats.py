@@ -240,7 +240,6 @@ def test_a_question_that_is_written_with_its_reply_is_not_trained():
         ("CHATML", [turn("assistant", "Hi", weight=0)], "no assistant turn.*weight 0"),
         ("CHATML", [turn("assistant", "Hi", weight="0")], "its weight is the text '0'"),
         ("CHATML", [turn("assistant", "Hi", train=False)], "no assistant turn.*switched off"),
-        ("CHATML", [turn("assistant", "Hi", loss="no")], "its loss is the text 'no'"),
         ("GEMMA", [turn("assistant", "Hi")], "refused by the chat template: Roles must alternate"),
     ],
 )

@@ -2,10 +2,12 @@ import random
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 
+import shardfmt
 from shardfmt.converters.tokens import encoder, word_cache
 from shardfmt.converters.tokens.encoder import Encoder
 from shardfmt.converters.tokens.flat import text_array
@@ -125,5 +127,16 @@ def test_a_back_end_that_is_wrong_from_the_start_is_never_used(monkeypatch):
 def test_a_back_end_that_goes_wrong_later_is_caught_by_a_sample(monkeypatch):
     backend, _ = faulty(monkeypatch, "zebra")
     ours = assert_same_ids(backend)
+    assert not ours.has_misled
+    assert_same_ids(backend, ours, ["a zebra " * 70] * 600)
+    assert ours.has_misled
+
+
+def test_a_conversion_warns_of_a_back_end_that_went_wrong(monkeypatch, tmp_path):
+    backend, _ = faulty(monkeypatch, "zebra")
+    options = {"tokenizer": backend, "eos_token": "<|im_end|>", "add_eos": True, "workers": 1}
+    encoder.encoder_of.cache_clear()
+    shardfmt.convert(pa.table({"text": TEXTS}), tmp_path / "right", **options)
     with pytest.warns(UserWarning, match="gave other ids"):
-        assert_same_ids(backend, ours, ["a zebra " * 70] * 600)
+        shardfmt.convert(pa.table({"text": ["a zebra " * 70] * 600}), tmp_path / "out", **options)
+    encoder.encoder_of.cache_clear()

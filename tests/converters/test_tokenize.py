@@ -72,7 +72,8 @@ def test_gpt2_gives_the_reference_ids_by_name_folder_file_and_object(tmp_path):
 
 def test_a_tokeniser_that_ends_texts_itself_gets_no_second_end_token(tmp_path):
     reference = download("google-bert/bert-base-cased")
-    data = shardfmt.convert(TABLE, tmp_path, tokenizer=reference)
+    with pytest.warns(UserWarning, match="unknown token.*row 3"):  # It has no emoji.
+        data = shardfmt.convert(TABLE, tmp_path, tokenizer=reference)
     assert tokens(data) == reference(TEXTS)["input_ids"]
     facts = data._reader.manifest.tokenizer
     assert (facts.eos_id, facts.pad_id) == (reference.sep_token_id, reference.pad_token_id)

@@ -15,6 +15,7 @@ _OFF_WHEN_FALSE = {
 }
 _OFF_WHEN_TRUE = {"masked", "ignore", "ignore_loss", "no_loss", "skip_loss"}
 _FLAGS = _OFF_WHEN_FALSE | _OFF_WHEN_TRUE | {"mask"}
+_AS_TEXT = {"true": True, "false": False, "1": 1, "0": 0}
 _SOUNDS_LIKE_FLAG = re.compile(r"(?<![a-z])(train|loss|mask|weight)", re.IGNORECASE)
 
 _AMBIGUOUS_MASK = Finding(
@@ -47,11 +48,13 @@ def switched_off(turns: list[Turn], findings: set[Finding]) -> set[int]:
 
 def _weight(number: int, key: str, value: Any) -> float | None:
     """The weight that a flag gives its turn; None if it is not understood."""
-    if key in _FLAGS and isinstance(value, str):
+    if key == "weight" and isinstance(value, str):
         raise RecordError(
-            f"has a bad turn {number + 1}: its {key} is the text {value!r:.60}, not a boolean or "
-            "the number 0 or 1. Fix the record."
+            f"has a bad turn {number + 1}: its weight is the text {value!r:.60}, not the number 0 "
+            "or 1. Fix the record."
         )
+    if isinstance(value, str):
+        value = _AS_TEXT.get(value.lower())
     if key not in _FLAGS or not isinstance(value, int | float):
         return None
     is_inverse = key in _OFF_WHEN_TRUE or (key == "mask" and isinstance(value, bool))

@@ -122,6 +122,8 @@ def _arguments_as_text(turn: Turn) -> Turn:
 
 
 def _with_arguments(turn: Turn, change: Callable[[Any], Any]) -> Turn:
+    if turn.get("tool_calls") == []:  # Some templates take the key alone to mean a call.
+        return {key: value for key, value in turn.items() if key != "tool_calls"}
     calls = [
         with_function(call, {"arguments": change(function_of(call).get("arguments") or {})})
         for call in turn.get("tool_calls", ())

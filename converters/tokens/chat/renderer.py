@@ -20,7 +20,7 @@ from shardfmt.converters.tokens.chat.parts import media_in
 from shardfmt.converters.tokens.chat.spans import NO_SPANS, SpanFinder, Way, markers_by_span
 from shardfmt.converters.tokens.chat.stand_in import MIRRORED_KEYS, StandIn
 from shardfmt.converters.tokens.chat.template import Rendered, Span, Template
-from shardfmt.converters.tokens.chat.turns import Chat, is_reply, role_of
+from shardfmt.converters.tokens.chat.turns import Chat, Turn, is_reply, role_of
 from shardfmt.errors import RecordError
 from shardfmt.format.checksums import digest
 
@@ -29,6 +29,10 @@ _MOST_PLANS = 1024
 _MEDIA = Finding(
     "with a part that is not text, such as an image",
     "The tokens hold at most the template's placeholder for it.",
+)
+_OBJECT_AS_JSON = Finding(
+    "with an object as a turn's content, which was written as JSON",
+    "The template cannot write it. If you meant a text in it, take that out with --map (map=).",
 )
 _UNKNOWN_ROLE = Finding(
     "with a turn of an unknown role, which is not trained on",
@@ -54,6 +58,8 @@ _NO_EARLIER_STOP = Finding(
 
 
 class Written(NamedTuple):
+    """A chat as the model will see it."""
+
     text: str
     spans: list[Span]
     """Those to train on; none if all is trained on."""
@@ -63,16 +69,23 @@ class Written(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """How to write the chats that share a stand-in."""
+
     form: Form
     lost: frozenset[int]
+    """The numbers of the passages that the template leaves out."""
     findings: set[Finding]
     way: Way | None
+    """None if all is trained on."""
     speakers: list[set[int]]
     """For each span, the numbers of the turns that it holds."""
     preambles: dict[int, str]
+    """The text that some spans start with though it is not the assistant's."""
 
 
 class Renderer:
+    """Writes chats with one template and one set of variables."""
+
     def __init__(self, template: Template, specials: tuple[str, ...], trains_on_all: bool) -> None:
         self._template, self._trains_on_all = template, trains_on_all
         self._finder = SpanFinder(template, specials)
@@ -83,8 +96,9 @@ class Renderer:
         """Raises `RecordError`, with a message that follows the chat field's name."""
         findings: set[Finding] = set()
         off = switched_off(chat.turns, findings)
-        if self._trains_on_all:
-            findings, off = {_ALL_TRAINED} if off else set(), set()
+        if self._trains_on_all:  # No flag has any effect then, which is worth one finding.
+            findings = {_ALL_TRAINED} if off else set()
+            off = set()
         else:
             _check_replies(chat, off)
         if not self._looks_at_values(chat):
@@ -96,7 +110,7 @@ class Renderer:
     def _looks_at_values(self, chat: Chat) -> bool:
         """Whether the template may read something of the chat that a plain stand-in lacks."""
         for turn in chat.turns:
-            if type(turn.get("content")) is dict and role_of(turn) != "tool":
+            if _says_object(turn):
                 return True
             if len(turn) > 2 and any(map(self._mentions, turn.keys() - MIRRORED_KEYS)):
                 return True
@@ -163,6 +177,8 @@ class Renderer:
             findings.add(GARBLED)
         if any(map(media_in, turns)):
             findings.add(_MEDIA)
+        if fit.form.content and any(map(_says_object, stand_in.chat.turns)):
+            findings.add(_OBJECT_AS_JSON)
         if self._trains_on_all:
             return _Plan(fit.form, fit.lost, findings, None, [], {})
         if not all(role_of(turn) or self._mentions(turn["role"]) for turn in turns):
@@ -181,6 +197,11 @@ class Renderer:
                 its_turns.add(numbers[id(span.turn)])
         preambles = {} if fit.rendered.tagged else preambles_of(self._template, way, fit, spans)
         return _Plan(fit.form, fit.lost, findings, way, speakers, preambles)
+
+
+def _says_object(turn: Turn) -> bool:
+    """Whether the content is an object, which is usual only for a tool's result."""
+    return type(turn.get("content")) is dict and role_of(turn) != "tool"
 
 
 def _check_replies(chat: Chat, off: set[int]) -> None:

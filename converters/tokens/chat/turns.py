@@ -152,7 +152,7 @@ def _from_sharegpt(turn: Turn) -> Turn:
 
 def _complete(turn: Turn) -> None:
     """Check all but the role, and add the other names under which templates look for things."""
-    if "function_call" in turn and "tool_calls" not in turn:
+    if "function_call" in turn and not turn.get("tool_calls"):
         turn["tool_calls"] = calls_of(parsed(turn["function_call"]))
     if reasoning := [turn[key] for key in REASONING_KEYS if key in turn]:
         turn.setdefault("thinking", reasoning[0])
