@@ -35,9 +35,12 @@ typedef struct {
 } Work;
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+/* GCC drops the calls of a function that only prefetches, unless it has inlined them first. */
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
 #else
 #define PREFETCH(address) ((void)(address))
+#define ALWAYS_INLINE inline
 #endif
 
 /* The loader picks the widest version that the CPU has. Only glibc can do that. */
@@ -51,8 +54,9 @@ typedef struct {
 #endif
 
 #define SEGMENTS_AHEAD 6
-#define BYTES_AHEAD 512
+#define BYTES_AHEAD 1024
 #define CACHE_LINE 64
+#define STRIDE 32
 
 static inline int is_inside(const Work *work, Segment segment) {
     if (segment.origin < 0 || segment.origin >= work->origin_count || segment.length < 0)
@@ -67,30 +71,47 @@ static inline const char *address_of(const Origin *origin, Segment segment) {
 }
 
 /* Shuffled pieces lie all over a window, so each would begin with a wait for memory. */
-static inline void fetch_ahead(const Work *work, int64_t number) {
+static ALWAYS_INLINE void fetch_ahead(const Work *work, int64_t number) {
     if (number >= work->segment_count - SEGMENTS_AHEAD)
         return;
     Segment segment = work->segments[number + SEGMENTS_AHEAD];
     if (!is_inside(work, segment) || work->origins[segment.origin].kind >= CONSTANT)
         return;
     const Origin *origin = &work->origins[segment.origin];
-    int64_t size = segment.length * origin->width;
+    int64_t size = segment.length * origin->width + CACHE_LINE;
     for (int64_t byte = 0; byte < size && byte < BYTES_AHEAD; byte += CACHE_LINE)
         PREFETCH(address_of(origin, segment) + byte);
 }
 
+/* Sets `out[i]` to `value`, an expression of `i`, for each `i` in the segment.
+ *
+ * A loop that ends exactly spends as long on its last few values as on a hundred before them. So
+ * where both arrays have `spare` values after the segment, it is written in whole strides, and the
+ * next segment overwrites the excess. The strides after the first start on a cache line.
+ */
+#define WRITE(value)                                                                               \
+    if (spare >= STRIDE) {                                                                         \
+        int64_t next = STRIDE - (int64_t)((uintptr_t)out % CACHE_LINE / sizeof *out % STRIDE);     \
+        for (int64_t at = 0; at < segment.length; at = next, next += STRIDE)                       \
+            for (int64_t step = 0, i = at; step < STRIDE; step++, i++)                             \
+                out[i] = (value);                                                                  \
+    } else {                                                                                       \
+        for (int64_t i = 0; i < segment.length; i++)                                               \
+            out[i] = (value);                                                                      \
+    }
+
 #define COPY(In, Out)                                                                              \
     {                                                                                              \
-        const In *values = (const In *)address_of(origin, segment);                                \
-        for (int64_t i = 0; i < segment.length; i++)                                               \
-            out[i] = (Out)values[i];                                                               \
+        const In *restrict values = (const In *)address_of(origin, segment);                       \
+        if (spare > origin->length - segment.start - segment.length)                               \
+            spare = origin->length - segment.start - segment.length;                               \
+        WRITE((Out)values[i])                                                                      \
         break;                                                                                     \
     }
 
 /* Fills the output from segment `number` on. Returns the next segment, or -1 for a bad one. */
 #define DEFINE_WRITER(name, Out)                                                                   \
-    FOR_EACH_CPU static int64_t name(const Work *work, int64_t number) {                           \
-        Out *out = work->out.array.buf;                                                            \
+    FOR_EACH_CPU static int64_t name(Out *restrict out, const Work *work, int64_t number) {        \
         for (int64_t room = work->out.length; room > 0; number++) {                                \
             if (number < 0 || number >= work->segment_count)                                       \
                 return -1;                                                                         \
@@ -101,6 +122,7 @@ static inline void fetch_ahead(const Work *work, int64_t number) {
             fetch_ahead(work, number);                                                             \
             const Origin *origin = &work->origins[segment.origin];                                 \
             const Out constant = (Out)origin->constant;                                            \
+            int64_t spare = room - segment.length;                                                 \
             switch (origin->kind) {                                                                \
             case U8: COPY(uint8_t, Out)                                                            \
             case I8: COPY(int8_t, Out)                                                             \
@@ -109,14 +131,8 @@ static inline void fetch_ahead(const Work *work, int64_t number) {
             case U32: COPY(uint32_t, Out)                                                          \
             case I32: COPY(int32_t, Out)                                                           \
             case I64: COPY(int64_t, Out)                                                           \
-            case CONSTANT:                                                                         \
-                for (int64_t i = 0; i < segment.length; i++)                                       \
-                    out[i] = constant;                                                             \
-                break;                                                                             \
-            case COUNT:                                                                            \
-                for (int64_t i = 0; i < segment.length; i++)                                       \
-                    out[i] = (Out)i;                                                               \
-                break;                                                                             \
+            case CONSTANT: WRITE(constant) break;                                                  \
+            case COUNT: WRITE((Out)i) break;                                                       \
             }                                                                                      \
             if (work->has_first && segment.length > 0)                                             \
                 out[0] = (Out)work->first;                                                         \
@@ -197,10 +213,10 @@ static PyObject *write_segments(PyObject *module, PyObject *arguments) {
 
     Py_BEGIN_ALLOW_THREADS
     switch (work.out.width) {
-    case 1: number = write_8(&work, number); break;
-    case 2: number = write_16(&work, number); break;
-    case 4: number = write_32(&work, number); break;
-    default: number = write_64(&work, number); break;
+    case 1: number = write_8(work.out.array.buf, &work, number); break;
+    case 2: number = write_16(work.out.array.buf, &work, number); break;
+    case 4: number = write_32(work.out.array.buf, &work, number); break;
+    default: number = write_64(work.out.array.buf, &work, number); break;
     }
     Py_END_ALLOW_THREADS
 
