@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from shardfmt.batch.gather import gather
 from shardfmt.format.arrays import Array, Ints, offsets_of
-from shardfmt.format.gather import gather
 
 COUNT = None
 """The origin of 0, 1, 2 and so on, anew in each segment."""
@@ -62,6 +62,17 @@ def tensors(
         yield out
 
 
+def joined(values: Array, starts: Ints, lengths: Ints) -> Array:
+    """`values[start : start + length]` for each pair, end to end, in new memory."""
+    if compiled is None:
+        return gather(values, starts, lengths)
+    segments = np.zeros((len(starts), 3), np.int64)
+    segments[:, 1], segments[:, 2] = starts, lengths
+    bits = values.view(f"u{values.itemsize}")  # The kernel knows only integers.
+    out = next(tensors((bits,), segments, [(1, int(lengths.sum()))], bits.dtype))
+    return out[0].view(values.dtype)
+
+
 def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
     """A type for values of `dtype` that holds these numbers too."""
     if dtype.kind == "f":
@@ -94,13 +105,13 @@ def _with_numpy(
         raise IndexError("A segment lies outside its array.")
     firsts = np.unique(edges[1:] // _CELLS_AT_ONCE, return_index=True)[1]
     for start, stop in pairwise([*firsts.tolist(), len(shapes)]):
-        cells = _joined(origins, segments[bounds[start] : bounds[stop]], first)
+        cells = _end_to_end(origins, segments[bounds[start] : bounds[stop]], first)
         places = pairwise((edges[start : stop + 1] - edges[start]).tolist())
         for (low, high), shape in zip(places, shapes[start:stop], strict=True):
             yield cells[low:high].reshape(shape).astype(dtype)
 
 
-def _joined(origins: tuple[Origin, ...], segments: Ints, first: int | None) -> Array:
+def _end_to_end(origins: tuple[Origin, ...], segments: Ints, first: int | None) -> Array:
     """The segments end to end. What they need of each origin is first put in one array."""
     numbers, starts, lengths = segments.T
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(origins):

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from shardfmt.batch import kernel
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.gather import gather
 from shardfmt.format.labels import PADDING, POSITIONS, SEQUENCE_LENGTHS, SEQUENCE_NUMBERS
 
 STARTS = "__starts__"
@@ -85,7 +85,7 @@ class Statements:
         firsts, lengths = edges[:-1], np.diff(edges)
         if stored is None:
             counting = np.arange(lengths.max(), dtype=np.min_scalar_type(lengths.max()))
-            return gather(counting, np.zeros_like(lengths), lengths)
+            return kernel.joined(counting, np.zeros_like(lengths), lengths)
         if not restarts_pieces:
             return stored
         sequences = np.union1d(self.offsets, self.inner_starts)

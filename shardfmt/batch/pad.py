@@ -12,14 +12,13 @@ import pyarrow as pa
 from shardfmt.batch.assembler import Assembler, ragged_columns
 from shardfmt.batch.columns import BUILT, TokenColumns
 from shardfmt.batch.grid import Grid
-from shardfmt.batch.kernel import Origin, holding
+from shardfmt.batch.kernel import Origin, holding, joined
 from shardfmt.batch.labels import Statements
 from shardfmt.batch.rows import HELD, LENGTH, SAMPLE, START, ByHeld, Held, Rows, spans
 from shardfmt.batch.token_reader import signed
 from shardfmt.batch.tokens import TRAINED, Columns, TokenAssembler
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Ints, offsets_of
-from shardfmt.format.gather import gather
 from shardfmt.format.labels import IGNORE, LABELS, PADDING, POSITIONS, TARGETS, is_target
 from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
@@ -170,10 +169,10 @@ class PadAssembler(TokenAssembler):
             return struct.field(name)
         # In this source of a mix, the column pairs with the tokens.
         starts, lengths = pieces[:, START], pieces[:, LENGTH]
-        numbers = gather(held.per_token.get(name, held.per_token["input_ids"]), starts, lengths)
+        numbers = joined(held.per_token.get(name, held.per_token["input_ids"]), starts, lengths)
         if name == LABELS and TRAINED in held.per_token:
             numbers = numbers.astype(holding(numbers.dtype, IGNORE))
-            numbers[~gather(held.per_token[TRAINED], starts, lengths)] = IGNORE
+            numbers[~joined(held.per_token[TRAINED], starts, lengths)] = IGNORE
         items = arrays.from_numpy(numbers)
         return arrays.join_list(pa.large_list(items.type), lengths, items, None)
 

@@ -11,7 +11,7 @@ from shardfmt.batch.rows import SAMPLE, ByHeld, Held, Rows, Window, spans
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
 from shardfmt.read.reader import Reader
-from shardfmt.read.samples import Sample, as_struct, compact_type, sample_type, to_samples
+from shardfmt.read.samples import Sample, compact_type, joined_samples, sample_type, to_samples
 
 _LARGE_SAMPLE = 16 * 1024
 
@@ -41,9 +41,7 @@ class PlainAssembler(Assembler):
         if self._is_large[window.source]:
             samples = self._as_objects(window, arranged.order[window.needed])
         else:
-            kind = self._compact_kinds[window.source]
-            blocks = (block for table in window.tables for block in table.to_batches())
-            samples = arrays.concat([as_struct(block, kind) for block in blocks])
+            samples = joined_samples(window.tables, self._compact_kinds[window.source])
         return Rows.of(Held(window.source, window.indices, samples), arranged)
 
     def batches(

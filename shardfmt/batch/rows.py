@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardfmt.batch import kernel
+from shardfmt.batch.take import take
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
-from shardfmt.format.gather import gather, take
 from shardfmt.plan.arrangement import Arrangement
 
 HELD, START, LENGTH, SAMPLE = range(4)
@@ -99,7 +100,9 @@ class Rows:
         """The same rows of one window, with a copy of just their data, so that the rest can go."""
         (held,), pieces = self.held, self.in_order()
         _, starts, lengths, samples = pieces.T
-        per_token = {name: gather(each, starts, lengths) for name, each in held.per_token.items()}
+        per_token = {
+            name: kernel.joined(each, starts, lengths) for name, each in held.per_token.items()
+        }
         kept = Held(held.source, held.indices[samples], held.values_of(samples), per_token)
         pieces[:, START], pieces[:, SAMPLE] = offsets_of(lengths)[:-1], np.arange(len(pieces))
         return Rows((kept,), pieces, offsets_of(self.count)[:-1], self.count)

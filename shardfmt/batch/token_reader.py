@@ -31,8 +31,7 @@ class TokenSamples:
     def lists(self, name: str) -> tuple[Ints, Array]:
         """A column of `per_sample`: the length of each list, and all their numbers."""
         assert self.per_sample is not None
-        lengths, items = arrays.split_list(self.per_sample.field(name))
-        return lengths, arrays.to_numpy(items)
+        return arrays.split_numbers(self.per_sample.field(name))
 
 
 class TokenReader:
@@ -68,10 +67,10 @@ class TokenReader:
             for name, values in per_token.items():
                 has_column = table.schema.get_field_index(name) >= 0
                 for block in table[name].chunks if has_column else [pa.nulls(len(table))]:
-                    counts, items = arrays.split_list(block)
+                    counts, items = arrays.split_numbers(block)
                     start, ends[name] = ends[name], ends[name] + len(items)
                     self._expect(ends[name] <= tokens)
-                    values[start : ends[name]] = arrays.to_numpy(items)
+                    values[start : ends[name]] = items
                     if name == self._tokens:
                         lengths.append(counts)
             if self._per_sample is not None:

@@ -98,6 +98,20 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     return lengths, array.flatten() if lengths.any() else array.values.slice(0, 0)
 
 
+def split_numbers(array: pa.Array) -> tuple[Ints, Array]:
+    """`split_list` for lists of numbers, which it gives as NumPy's. A null number reads as zero."""
+    kind = array.type
+    if isinstance(kind, pa.ListType) and pt.is_integer(item := kind.value_type):
+        # Every block of tokens comes this way, where each call to Arrow shows in the total.
+        null_lists, offsets, null_items, items = array.buffers()
+        if len(array) and not (null_lists or null_items or array.values.offset):
+            edges = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
+            numbers = np.frombuffer(items or b"", types.numpy_type(item), edges[-1])
+            return np.subtract(edges[1:], edges[:-1], dtype=np.int64), numbers[edges[0] :]
+    lengths, items = split_list(array)
+    return lengths, to_numpy(items)
+
+
 def join_list(kind: pa.DataType, lengths: Array, items: pa.Array, nulls: Array | None) -> pa.Array:
     """The reverse of `split_list`."""
     buffers = [None if nulls is None else from_numpy(~nulls).buffers()[1]]

@@ -1,9 +1,9 @@
 """Arrow values as the Python and NumPy values that users get."""
 
+import functools
 import json
-import operator
-from collections import deque
-from itertools import pairwise, repeat
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -56,11 +56,23 @@ def to_python(array: pa.Array) -> list[Any]:
 
 def records(fields: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
     """Columns of values as one dict a row."""
-    # Twice as fast as plain loops, as each dict has its keys already and no bytecode runs a value.
-    rows: list[dict[str, Any]] = list(map(dict.copy, repeat(dict.fromkeys(fields), count)))
-    for name, values in fields.items():
-        deque(map(operator.setitem, rows, repeat(name), values), maxlen=0)
-    return rows
+    if not fields:
+        return [{} for _ in range(count)]
+    return _record_maker(len(fields))(*fields, *fields.values())
+
+
+@functools.cache
+def _record_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
+    """A function of `width` names and then as many columns, which gives a dict for each row.
+
+    A dict that is written out, as `{k0: v0, k1: v1}`, is made twice as fast as in any loop. Only
+    such numbered names go into the code: the columns' own names stay arguments.
+    """
+    keys, values, columns = ([f"{letter}{n}" for n in range(width)] for letter in "kvc")
+    record = ", ".join(map("{}: {}".format, keys, values))
+    rows = f"for {', '.join(values)}, in zip({', '.join(columns)})"
+    maker: Callable[..., Any] = eval(f"lambda {', '.join(keys + columns)}: [{{{record}}} {rows}]")
+    return maker
 
 
 def number_lists(array: pa.Array, dtype: np.dtype[Any] | None = None) -> list[Any]:

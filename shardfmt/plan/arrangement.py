@@ -44,19 +44,16 @@ def cut(lengths: Ints, limit: int | None, overlong: Overlong, keeps_empty: bool)
     """Samples as pieces of at most `limit` tokens, as the `overlong` policy says."""
     sample = np.arange(len(lengths))
     keep = np.ones(len(lengths), bool) if keeps_empty else lengths > 0
-    if limit and lengths.max(initial=0) > limit:
-        if overlong == "drop":
-            keep &= lengths <= limit
-        else:
-            # A truncated sample is two pieces, of which the second is dropped.
-            splits = overlong == "split"
-            counts = np.maximum(1, -(-lengths // limit)) if splits else 1 + (lengths > limit)
-            sample = np.repeat(sample, counts)
-            ends = np.cumsum(counts) - 1
-            rests = lengths - (counts - 1) * limit
-            lengths = np.full(len(sample), limit)
-            lengths[ends] = rests
-            keep = keep[sample]
-            if not splits:
-                keep[ends[counts > 1]] = False
+    over = np.flatnonzero(lengths > limit) if limit else sample[:0]
+    if overlong == "drop":
+        keep[over] = False
+    elif limit and len(over):
+        # Whole rows are cut off the front. What is left of a truncated sample is dropped.
+        wholes = (lengths[over] - 1) // limit if overlong == "split" else np.ones_like(over)
+        lengths = lengths.copy()
+        lengths[over] -= wholes * limit
+        keep[over] = overlong == "split"
+        before = over.repeat(wholes)
+        sample, lengths = np.insert(sample, before, before), np.insert(lengths, before, limit)
+        keep = np.insert(keep, before, True)
     return Pieces(sample, lengths, np.flatnonzero(keep))

@@ -1,11 +1,15 @@
-"""Three ways to put pieces of given lengths, none of them zero, in rows of a given width."""
+"""Three ways to put pieces of given lengths, none of them zero, in rows of a given width.
+
+`offsets` say where each piece starts when they are put end to end, and where the last one ends.
+`most` is the most pieces in a row.
+"""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
+from shardfmt.format.arrays import Ints, offsets_of, ranges
 
 
 @dataclass(frozen=True)
@@ -81,27 +85,26 @@ def best_fit(histogram: Ints, width: int, most: int | None) -> BestFit:
     return BestFit(rows, np.concatenate([opening, np.array(moves, np.int64).reshape(-1, 4)]))
 
 
-def in_order(lengths: Array, width: int, most: int | None) -> Ints:
+def in_order(offsets: Ints, width: int, most: int | None) -> Ints:
     """The number of pieces in each row, when a row takes the next pieces while they fit."""
-    offsets = offsets_of(lengths)
+    pieces = len(offsets) - 1
     following = np.searchsorted(offsets, offsets[:-1] + width, side="right") - 1
     if most:
-        following = np.minimum(following, np.arange(len(lengths)) + most)
+        following = np.minimum(following, np.arange(pieces) + most)
     firsts = [0]
-    while firsts[-1] < len(lengths):
+    while firsts[-1] < pieces:
         firsts.append(following.item(firsts[-1]))
     counts: Ints = np.diff(np.array(firsts))
     return counts
 
 
-def concat(lengths: Array, width: int, most: int | None) -> Ints:
+def concat(offsets: Ints, width: int, most: int | None) -> Ints:
     """Where rows start when the pieces are joined and cut, and then where the last one ends."""
-    offsets = offsets_of(lengths)
-    total = int(offsets[-1])
+    pieces, total = len(offsets) - 1, int(offsets[-1])
     if not most:
         return np.append(np.arange(0, total, width), total)
     edges = [0]
     while edges[-1] < total:
         first = int(offsets.searchsorted(edges[-1], side="right")) - 1
-        edges.append(min(edges[-1] + width, offsets.item(min(first + most, len(lengths)))))
+        edges.append(min(edges[-1] + width, offsets.item(min(first + most, pieces))))
     return np.array(edges, np.int64)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
+from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.plan import packing
 from shardfmt.plan.arrangement import Arrangement, Pieces, cut
 from shardfmt.plan.layouts import Layout, Overlong, Pack, Pad
@@ -148,10 +148,10 @@ class PackRules(Rules):
             fit = self._fit(lengths)
             return fit.rows, fit
         pieces = self.cut(lengths)
-        arguments = pieces.length[pieces.kept], self.width, self._most
+        offsets = offsets_of(pieces.length[pieces.kept])
         if self._strategy == "in-order":
-            return len(packing.in_order(*arguments)), None
-        return len(packing.concat(*arguments)) - 1, None
+            return len(packing.in_order(offsets, self.width, self._most)), None
+        return len(packing.concat(offsets, self.width, self._most)) - 1, None
 
     def arrange(
         self, lengths: Ints, random: Random | None, fit: BestFit | None = None
@@ -161,7 +161,7 @@ class PackRules(Rules):
             order, count = self._best_fit(pieces, random, fit or self._fit(lengths))
         elif self._strategy == "in-order":
             order = pieces.kept
-            count = packing.in_order(pieces.length[order], self.width, self._most)
+            count = packing.in_order(offsets_of(pieces.length[order]), self.width, self._most)
         else:
             pieces, count = self._concat(pieces, random)
             order = pieces.kept
@@ -193,17 +193,19 @@ class PackRules(Rules):
         # Under a cap, the order of the samples would change the number of rows.
         kept = pieces.kept if random is None or self._most else random.permutation(pieces.kept)
         offsets = offsets_of(pieces.length[kept])
-        edges = packing.concat(pieces.length[kept], self.width, self._most)
-        holders = offsets.searchsorted(edges, side="right") - 1
-        is_cut = offsets[holders] != edges
-        cuts = np.insert(offsets, holders[is_cut] + 1, edges[is_cut])
-        parts = np.ones(len(pieces.length), np.int64)
-        np.add.at(parts, kept[holders[is_cut]], 1)
-        order = ranges(offsets_of(parts)[kept], parts[kept])
+        edges = packing.concat(offsets, self.width, self._most)
+        at_edge = offsets.searchsorted(edges, side="right") - 1
+        is_cut = offsets[at_edge] != edges
+        # Each cut adds a part after its piece, both in stored order and in the order of the rows.
+        places = at_edge[is_cut]
+        parts = 1 + np.bincount(kept[places], minlength=len(pieces.length))
+        firsts = offsets_of(parts)[kept]
+        nth = 1 + np.arange(len(places)) - places.searchsorted(places)
+        order = np.insert(firsts, places + 1, firsts[places] + nth)
         length = np.repeat(pieces.length, parts)
-        length[order] = np.diff(cuts)
+        length[order] = np.diff(np.insert(offsets, places + 1, edges[is_cut]))
         recut = Pieces(np.repeat(pieces.sample, parts), length, kept=order)
-        return recut, np.diff(holders + is_cut.cumsum())
+        return recut, np.diff(at_edge + is_cut.cumsum())
 
 
 def _stable_order(values: Array) -> Ints:

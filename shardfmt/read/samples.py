@@ -1,7 +1,7 @@
 """Stored samples as the dicts that users get."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +14,8 @@ from shardfmt.format.types import ID, ID_TYPE, INDEX
 from shardfmt.read.reader import Reader
 
 Sample = dict[str, Any]
+
+_JOINED_AS_STORED = 2**26
 
 
 def sample_type(reader: Reader, columns: Sequence[str]) -> pa.StructType:
@@ -29,6 +31,27 @@ def compact_type(reader: Reader, kind: pa.StructType) -> pa.StructType:
 
 def as_struct(block: pa.RecordBatch, kind: pa.StructType) -> pa.StructArray:
     return conform(block.to_struct_array(), kind)
+
+
+def joined_samples(tables: Iterable[pa.Table], kind: pa.StructType) -> pa.StructArray:
+    """The samples of several runs as one array.
+
+    Changing the type of each block alone would take longer than copying it. So neighbouring blocks
+    that are stored alike are joined first, as many as their 32-bit offsets are sure to allow.
+    """
+    parts: list[pa.Array] = []
+    alike: list[pa.Array] = []
+    size, wanted = 0, set(kind.names)
+    for table in tables:
+        stored = table.select([name for name in table.column_names if name in wanted])
+        size += table.get_total_buffer_size()
+        if alike and (size > _JOINED_AS_STORED or pa.struct(stored.schema) != alike[0].type):
+            parts.append(conform(arrays.concat(alike), kind))
+            alike, size = [], table.get_total_buffer_size()
+        alike += [block.to_struct_array() for block in stored.to_batches()]
+    parts.append(conform(arrays.concat(alike), kind))
+    alike.clear()
+    return arrays.concat(parts)
 
 
 def to_samples(stored: pa.Table, indices: list[int], kind: pa.StructType) -> list[Sample]:

@@ -135,7 +135,9 @@ def test_bounds_that_do_not_add_up_are_refused(tmp_path, stated):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_every_token_gets_the_label_and_position_that_its_record_states(tmp_path, seed, each_kernel):
+def test_every_token_gets_the_label_and_position_that_its_record_states(
+    tmp_path, seed, each_kernel
+):
     """Tokens name their own place, so a model of single records says what each must get."""
     dice, records, expected, token = random.Random(seed), [], {}, 1
     masks = dice.sample(["labels", "completion_mask", "assistant_masks"], dice.randint(0, 2))

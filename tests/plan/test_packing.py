@@ -37,8 +37,8 @@ def test_best_fit_fills_rows_of_skewed_lengths():
 
 
 def test_in_order_starts_a_row_only_when_the_next_piece_does_not_fit():
-    assert packing.in_order(np.array([4, 4, 2, 9, 2, 1, 1]), 10, None).tolist() == [3, 1, 3]
-    assert packing.in_order(np.array([4, 4, 2, 9, 2, 1, 1]), 10, 2).tolist() == [2, 1, 1, 2, 1]
+    assert packing.in_order(np.cumsum([0, 4, 4, 2, 9, 2, 1, 1]), 10, None).tolist() == [3, 1, 3]
+    assert packing.in_order(np.cumsum([0, 4, 4, 2, 9, 2, 1, 1]), 10, 2).tolist() == [2, 1, 1, 2, 1]
 
 
 @pytest.mark.parametrize("strategy", ["best-fit", "in-order", "concat"])

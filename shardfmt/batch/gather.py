@@ -1,10 +1,8 @@
-"""Copying many stretches of an array in one call."""
+"""Copying many stretches of an array in one call, where the kernel was not built."""
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import types as pt
 
-from shardfmt.format import arrays
 from shardfmt.format.arrays import Array, Ints
 
 # An Arrow view is a size, and then either up to 12 bytes, or the first 4, a buffer and an offset.
@@ -42,27 +40,3 @@ def _views(values: Array, starts: Ints, lengths: Ints) -> pa.Array:
         views[small, 1:] = (inline * (sizes[small, None] > _INLINE)).view(np.int32)
     parts = [views, *(data[start:] for start in range(0, len(data), 2**_BUFFER_BITS))]
     return pa.Array.from_buffers(pa.binary_view(), len(views), [None, *map(pa.py_buffer, parts)])
-
-
-def take(array: pa.Array, rows: Ints) -> pa.Array:
-    """Like `array.take`, which would copy lists of numbers one number at a time."""
-    if pt.is_struct(array.type) and not array.null_count:
-        fields = {name: take(child, rows) for name, child in arrays.split_struct(array).items()}
-        return arrays.join_struct(fields, len(rows))
-    if _is_plain_number_list(array):
-        offsets = arrays.to_numpy(array.offsets)
-        starts = offsets[rows].astype(np.int64, copy=False)
-        lengths = offsets[rows + 1] - starts
-        items = gather(arrays.to_numpy(array.values), starts, lengths)
-        return arrays.join_list(array.type, lengths, arrays.from_numpy(items), None)
-    return array.take(arrays.from_numpy(rows))
-
-
-def _is_plain_number_list(array: pa.Array) -> bool:
-    kind = array.type
-    return (
-        (pt.is_list(kind) or pt.is_large_list(kind))
-        and (pt.is_integer(kind.value_type) or pt.is_floating(kind.value_type))
-        and len(array) > 0
-        and not (array.null_count or array.values.null_count)
-    )

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfmt.format import gather as module
-from shardfmt.format.gather import gather, take
+from shardfmt.batch import gather as module
+from shardfmt.batch import kernel
+from shardfmt.batch.gather import gather
+from shardfmt.batch.take import take
 
 
 @given(
@@ -23,6 +25,7 @@ def test_gathering_equals_joining_slices(dtype, size, shares, buffer_bits):
         if size:
             module._views(values, starts, stops - starts).validate(full=True)
     assert found.dtype == dtype
+    assert found.tobytes() == kernel.joined(values, starts, stops - starts).tobytes()
     assert found.tolist() == [v for a, b in zip(starts, stops, strict=True) for v in values[a:b]]
 
 
@@ -34,6 +37,8 @@ def test_a_stretch_outside_the_array_is_refused(start, length):
 
 @given(st.lists(st.none() | st.lists(st.none() | st.integers(0, 9)), min_size=2), st.randoms())
 def test_taking_equals_arrows_own(lists, random):
-    array = pa.StructArray.from_arrays([pa.array(lists, pa.list_(pa.int16()))], ["a"])[1:]
+    texts = [None if each is None else "é" * len(each) for each in lists]
+    columns = [pa.array(lists, pa.large_list(pa.int16())), pa.array(texts, pa.large_string())]
+    array = pa.StructArray.from_arrays(columns, ["a", "b"])[1:]
     rows = np.array(random.choices(range(len(array)), k=5))
     assert take(array, rows) == array.take(rows)
