@@ -1,8 +1,9 @@
 """Making a loader's batches from the pipeline's: transform, collate, and mark the attention."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from shardfmt.batch.pipeline import Pipeline
@@ -11,7 +12,7 @@ from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Layout, Pack
 from shardfmt.storage.activity import Activity
 from shardfmt.torch.attention import with_attention
-from shardfmt.torch.collate import NarrowBatch, collate, to_tensors
+from shardfmt.torch.collate import NarrowBatch, collate, collate_samples, to_tensors
 from shardfmt.torch.transform import Transform
 
 Collator = Callable[[list[Any]], Any]
@@ -33,21 +34,22 @@ class BatchBuilder:
 
     def batches(self, share: Share, for_sending: bool = False) -> Generator[Built, None, None]:
         """A share's batches. `for_sending` leaves tokens narrow until they are unpickled."""
-        pipeline, transform, activity = self.pipeline, self.transform, Activity()
-        narrow = for_sending and not self.runs_user_code
-        with closing(pipeline.stream(share, activity, narrow)) as batches:
-            if pipeline.layout is not None and not self.runs_user_code:
-                finish = NarrowBatch if narrow else to_tensors
-                for batch in batches:
-                    yield finish(batch), activity.take_counts()
-                return
-            ragged = frozenset() if self.runs_user_code else pipeline.ragged_columns()
-            for batch, place in zip(batches, transform.places(share), strict=False):
-                if self.collate_fn is not None:
-                    built = transform.collated(self.collate_fn, batch, place)
-                else:
-                    built = collate(transform.rows(batch, place), ragged)
-                yield built, activity.take_counts()
+        # Rows for a user's function are widened as they are cut out of their batch.
+        activity, narrow = Activity(), for_sending or self.runs_user_code
+        with closing(self.pipeline.stream(share, activity, narrow)) as stored:
+            for batch in self._finished(stored, share, for_sending):
+                yield batch, activity.take_counts()
+
+    def _finished(self, stored: Iterator[Any], share: Share, for_sending: bool) -> Iterator[Any]:
+        if not self.runs_user_code and self.pipeline.layout is not None:
+            return map(NarrowBatch if for_sending else to_tensors, stored)
+        if not self.runs_user_code:
+            return map(collate_samples, stored, repeat(self.pipeline.ragged_columns()))
+        # Not `map`, which would end quietly if a user's function raised StopIteration.
+        placed = zip(stored, self.transform.places(share), strict=False)
+        if self.collate_fn is None:
+            return (collate(self.transform.rows(batch, place)) for batch, place in placed)
+        return (self.transform.collated(self.collate_fn, batch, place) for batch, place in placed)
 
 
 def with_asked_attention(batch: Any, layout: Layout) -> Any:

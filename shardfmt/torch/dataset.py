@@ -164,7 +164,7 @@ class RankDataset(IterableDataset[Any]):
         return self._cluster.share(self._pipeline.blend, position, *self._ranks.resolve())
 
     def _row_lists(self, share: Share) -> Generator[list[Any], None, None]:
-        with closing(self._pipeline.stream(share, Activity(), narrow=False)) as batches:
+        with closing(self._pipeline.stream(share, Activity(), narrow=True)) as batches:
             for batch, place in zip(batches, self._transform.places(share), strict=False):
                 yield self._rows_of(batch, place)
 

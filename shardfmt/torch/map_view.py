@@ -122,7 +122,7 @@ class _BatchReader:
         if stream is None:
             if request != expected and batch >= stride:
                 return self._out_of_order(share.epoch, positions, filler)
-            stream = self._pipeline.stream(numbering.stream(batch, workers), Activity(), False)
+            stream = self._pipeline.stream(numbering.stream(batch, workers), Activity(), True)
         built = next(stream)
         if batch + stride >= numbering.streamed_batches:
             stream.close()
