@@ -15,9 +15,17 @@ import io
 import itertools
 import os
 import re
-import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, MappingView, MutableMapping, Sequence
+from collections.abc import (
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    MutableMapping,
+    Sequence,
+    ValuesView,
+)
 from contextlib import suppress
 from dataclasses import dataclass
 from dis import Instruction
@@ -33,7 +41,16 @@ from shardfmt.converters.rerun.bytecode import (
     scope_of,
     uses_of,
 )
-from shardfmt.converters.rerun.user_modules import imported, is_users_module, modules_of, sources
+from shardfmt.converters.rerun.user_modules import (
+    imported,
+    is_in_users_module,
+    is_library_name,
+    is_users_class,
+    is_users_module,
+    modules_of,
+    package_of,
+    sources,
+)
 from shardfmt.converters.user_code import is_users_file
 from shardfmt.read.dataset import Dataset
 from shardfmt.write.snapshot import as_numpy, is_array
@@ -45,7 +62,10 @@ _MOST_ROUNDS = 20  # An object may make up new parts without end.
 
 # These differ between the ranks or the runs of one job, and seldom decide what becomes of a record.
 _PROCESS_ARGUMENT = re.compile(r"(local_|global_|node_)?(rank|process_index)|device|gpu|overwrite")
-_PROCESS_VARIABLE = re.compile(r"RANK|^(SLURM|OMPI|PMI|CUDA)_|TMP|SECRET|_(TOKEN|KEY)$")
+_PROCESS_VARIABLE = re.compile(
+    r"^(\w+_)?RANK$|^(SLURM_(?!ARRAY)|OMPI_|PMI_|CUDA_)|TMPDIR$"
+    r"|SECRET|PASSWORD|(API|ACCESS)_KEY|(HF|API|ACCESS|AUTH|SESSION)_TOKEN$"
+)
 _STATELESS_MODULES = ("_thread", "threading", "weakref", "_abc", "multiprocessing")
 
 # A value that a function changes counts as this process first saw it. Otherwise a rank that has
@@ -194,7 +214,7 @@ class _Walk:
             attributes = getattr(value, "__dict__", None) or None
             factory = getattr(type(value), "default_factory", None) and value.default_factory
             self.set_aside += [type(value), attributes, factory]
-            self.has_further_values |= _is_users_class(type(value)) or isinstance(
+            self.has_further_values |= is_users_class(type(value)) or isinstance(
                 factory, FunctionType
             )
         if isinstance(value, dict):
@@ -225,7 +245,7 @@ class _Walk:
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):
-            self.set_aside.append(_package_of(value))
+            self.set_aside.append(package_of(value))
             return [reduced]
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
@@ -233,7 +253,7 @@ class _Walk:
         """An object that wraps a function may have arguments and code of its own."""
         if isinstance(wrapper, functools.partial):
             self._also(wrapper.func, wrapper.args, wrapper.keywords)
-        elif not isinstance(wrapper, _PLAIN_WRAPPERS) and not _has_name(wrapper):
+        elif not isinstance(wrapper, _PLAIN_WRAPPERS) and not is_library_name(wrapper):
             own = {k: _settled(v) for k, v in vars(wrapper).items() if not k.startswith("__")}
             self._also(type(wrapper), own)
 
@@ -241,9 +261,9 @@ class _Walk:
         kind = type(value)
         if isinstance(value, Mapping):
             self._also(dict(value))
-        elif isinstance(value, MappingView | memoryview):
-            self._also(list(value))  # type: ignore[call-overload]
-        elif _is_users_class(kind) and hasattr(value, "__dict__"):
+        elif isinstance(value, KeysView | ValuesView | ItemsView | memoryview):
+            self._also(list(value))
+        elif is_users_class(kind) and hasattr(value, "__dict__"):
             self._also({name: _settled(each) for name, each in vars(value).items()})
         elif kind.__module__.partition(".")[0] not in _STATELESS_MODULES and not _is_log(value):
             self.opaque.add(kind.__name__)
@@ -259,16 +279,16 @@ class _Walk:
 
     def _class_parts(self, kind: type) -> Iterator[Any]:
         yield kind.__name__
-        self.set_aside.append(None if _is_users_class(kind) else _package_of(kind))
+        self.set_aside.append(None if is_users_class(kind) else package_of(kind))
         for base in kind.__mro__:
             members = [
                 (name, member)
                 for name, member in sorted(vars(base).items())
                 if name != "_abc_impl" and (name[:2] != "__" or isinstance(member, FunctionType))
             ]
-            if _is_in_users_module(base):
+            if is_in_users_module(base):
                 yield from members
-            elif _is_users_class(base):
+            elif is_users_class(base):
                 self._also(*members)
 
     def _library_parts(self, function: FunctionType) -> Iterator[Any]:
@@ -276,7 +296,7 @@ class _Walk:
         yield from (function.__qualname__, wrapped := attributes.get("__wrapped__"))
         yield dict(attributes["registry"]) if "dispatch" in attributes else None  # singledispatch
         self.set_aside.append(str(function.__globals__.get("__name__")).partition(".")[0])
-        if "dispatch" not in attributes and not _has_name(function):
+        if "dispatch" not in attributes and not is_library_name(function):
             # A library has made it for the user, from the user's arguments.
             scope = scope_of(function)
             cells = [scope.get(name) for name in function.__code__.co_freevars]
@@ -367,31 +387,6 @@ def _settled(value: Any) -> Any:
 
 def _is_namespace(value: Any) -> bool:
     return isinstance(value, argparse.Namespace) or is_users_module(value)
-
-
-def _is_in_users_module(kind: type) -> bool:
-    return kind.__module__ == "__main__" or is_users_module(sys.modules.get(kind.__module__))
-
-
-def _is_users_class(kind: type) -> bool:
-    """A class that `exec` or `runpy` made has no module to go by."""
-    if _is_in_users_module(kind):
-        return True
-    methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-    return not _has_name(kind) and any(is_users_file(each.__code__.co_filename) for each in methods)
-
-
-def _has_name(value: Any) -> bool:
-    """Whether it is what an installed module calls by its name, so that the name says it all."""
-    module = sys.modules.get(getattr(value, "__module__", None) or "")
-    if module is None or module.__name__ == "__main__" or is_users_module(module):
-        return False
-    path = str(getattr(value, "__qualname__", "")).split(".")
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module) is value
-
-
-def _package_of(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 def _is_log(value: Any) -> bool:

@@ -1,12 +1,13 @@
-"""The source of a user's modules and of those that they import, found without importing any."""
+"""Telling a user's code from a library's, and finding its source without importing any of it."""
 
 import ast
 import importlib.util
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from shardfmt.converters.user_code import is_users_file
@@ -19,6 +20,34 @@ def is_users_module(value: Any) -> bool:
     names = vars(value) if isinstance(value, ModuleType) else {}
     place = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
     return bool(place and is_users_file(place))
+
+
+def is_in_users_module(kind: type) -> bool:
+    return kind.__module__ == "__main__" or is_users_module(sys.modules.get(kind.__module__))
+
+
+def is_users_class(kind: type) -> bool:
+    """It also covers a class that `exec` or `runpy` made, which has no module to go by."""
+    if is_in_users_module(kind):
+        return True
+    files = [
+        each.__code__.co_filename for each in vars(kind).values() if type(each) is FunctionType
+    ]
+    return not is_library_name(kind) and any(map(is_users_file, files))
+
+
+def is_library_name(value: Any) -> bool:
+    """Whether a library has this very function or class under its name, so the name says it all."""
+    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    if found is None or found.__name__ == "__main__" or is_users_module(found):
+        return False
+    for name in str(getattr(value, "__qualname__", "")).split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def package_of(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 def modules_of(module: ModuleType, with_children: bool) -> Iterator[Module]:
