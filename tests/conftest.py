@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import threading
 import time
 
@@ -18,7 +19,8 @@ multiprocessing.set_start_method("fork", force=True)
 def quiet_surroundings():
     """No test may depend on, or talk to, anything that the user has set up."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("RANK", "WORLD_SIZE"):
+        launchers = [n for n in os.environ if n.startswith(("SLURM_", "OMPI_", "PMI", "MV2_"))]
+        for name in ("RANK", "WORLD_SIZE", *launchers):
             patch.delenv(name, raising=False)
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -2,6 +2,7 @@
 
 import copy
 import email.utils
+import functools
 import io
 import re
 import threading
@@ -119,8 +120,15 @@ class RemoteStore(Store):
         return self._patiently(action, name, counted)
 
     def _patiently(self, action: str, name: str, attempt: Callable[[], _Result]) -> _Result:
+        @functools.cache
+        def first_attempt_seconds() -> float:
+            return time.monotonic() - start
+
         def seconds() -> float:
-            return retry.patience() if self._contact.has_answered else retry.short_patience()
+            if self._contact.has_answered:
+                return retry.patience()
+            # Counted from the first failure, or else a single time-out would use it all up.
+            return min(retry.patience(), first_attempt_seconds() + retry.short_patience())
 
         place, start = self.locate(name), time.monotonic()
         try:

@@ -55,6 +55,13 @@ def test_faults_are_told_apart_and_only_passing_ones_are_retried(s3, file, monke
         assert error.type is kind, fault
 
 
+def test_one_time_out_at_first_contact_is_retried(s3, monkeypatch):
+    monkeypatch.setenv("SHARDFMT_RETRY_SECONDS", "10")
+    s3.put("file", b"data")
+    s3.proxy.fail("silence", times=1)
+    assert open_store(s3.url("file")).read("") == b"data"
+
+
 def test_a_listing_that_trickles_is_given_up(s3, file, monkeypatch):
     monkeypatch.setattr("shardfmt.storage.retry.transfer_seconds", lambda size: 0.3)
     monkeypatch.setenv("SHARDFMT_RETRY_SECONDS", "0")
