@@ -6,6 +6,7 @@ import sys
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -91,6 +92,17 @@ def test_values_that_a_format_would_change_are_refused(tmp_path, format, column,
     with pytest.raises(UsageError, match=f"'{column}' holds .*{message}"):
         export(reader, tmp_path / "out", format=format, mds_python=sys.executable)
     assert os.listdir(tmp_path) == ["data"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [pa.array([[], []], pa.list_(pa.int8(), 0)), pa.array([0] * 9 + [2**62], pa.timestamp("s"))],
+    ids=["vectors of no length", "a very late time"],
+)
+def test_a_column_that_parquet_would_not_give_back_is_refused(tmp_path, values):
+    data = shardfmt.convert(pa.table({"v": values}), tmp_path / "data", workers=1)
+    with pytest.raises(UsageError, match=r"'v' holds .*Parquet cannot keep"):
+        export(data._reader, tmp_path / "a.parquet")
 
 
 def test_nothing_is_replaced_unasked_or_by_half_an_export(data, tmp_path):

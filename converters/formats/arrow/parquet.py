@@ -92,17 +92,20 @@ def _write(export: Export) -> None:
     batches = map(pa.RecordBatch.from_struct_array, export.blocks())
     with pq.ParquetWriter(export.path, schema, compression="zstd", write_page_checksum=True) as out:
         for group in joined(batches, _ROW_GROUP_SIZE):
+            _check_kept(group.slice(0, 8))
             try:
                 out.write_table(group)
-            except pa.ArrowNotImplementedError:  # Some types fail only on nulls.
+            except pa.ArrowException:  # Some types fail only on nulls, or on very large values.
                 _check_kept(group)
                 raise
 
 
 def _check_kept(table: pa.Table) -> None:
+    """Arrow writes some types that it cannot read, so each column is read back."""
     for number, field in enumerate(table.schema):
         try:
-            pq.write_table(table.select([number]), pa.BufferOutputStream())
+            pq.write_table(table.select([number]), written := pa.BufferOutputStream())
+            pq.ParquetFile(pa.BufferReader(written.getvalue())).read(use_threads=False)
         except pa.ArrowException:
             fault = ", which Parquet cannot keep"
             raise cannot_keep(field, fault, "Export another format") from None
