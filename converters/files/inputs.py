@@ -32,15 +32,12 @@ class _SavedSplits(msgspec.Struct):
 
 
 def find_inputs(source: Any, out: Store, options: Options) -> Inputs:
-    if isinstance(source, str | os.PathLike):
-        source = _named_by(os.fspath(source), options)
-    return _inputs(source, out, options)
+    return _inputs(_resolved(source, options), out, options)
 
 
 def _inputs(source: Any, out: Store, options: Options) -> Inputs:
     if isinstance(source, list | tuple) and source and _may_be_source(source):
-        paths = str | os.PathLike
-        items = [_named_by(os.fspath(i), options) if isinstance(i, paths) else i for i in source]
+        items = [_resolved(item, options) for item in source]
         if all(isinstance(item, str) for item in items):
             return {WHOLE: find_sources(items, out, options)}
         each = [_inputs(item, out, options) for item in items]
@@ -65,8 +62,11 @@ def _inputs(source: Any, out: Store, options: Options) -> Inputs:
     return {WHOLE: find_sources(source, out, options)}
 
 
-def _named_by(path: str, options: Options) -> Any:
-    """What a script defines, or the splits of a folder from `save_to_disk`; else the path."""
+def _resolved(source: Any, options: Options) -> Any:
+    """What a script defines, or the splits of a folder from `save_to_disk`; else the source."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = os.fspath(source)
     if not options.format and (reference := user_code.parse_reference(path)):
         file, name = reference
         return user_code.named_in(file, name) if name else _only_builder(file)

@@ -87,7 +87,7 @@ def warn_of_local(paths: Iterable[str]) -> None:
     by_folder = defaultdict(list)
     for folder, name in map(os.path.split, paths):
         by_folder[folder or "."].append(name)
-    by_top = defaultdict(list)
+    by_top = defaultdict[str, list[str]](list)
     for folder, named in by_folder.items():
         top, inner = _table_around(folder)
         by_top[top if inner else folder] += [inner + name for name in named]
