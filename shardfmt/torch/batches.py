@@ -69,5 +69,5 @@ def refuse_batch_attention(layout: Layout) -> None:
         raise UsageError(
             f"attention={layout.attention!r} describes a whole batch, but here the rows go one by "
             "one to another collator. Use a StreamingDataLoader, or another kind of attention, or "
-            "none: Hugging Face models find the bounds from position_ids."
+            "none: under Trainer, a Hugging Face model gets its bounds without."
         )

@@ -34,11 +34,12 @@ from shardfmt.torch.transform import Place, Transform
 _Self = TypeVar("_Self", bound="RankDataset")
 
 
+# Users get this class as `StreamingDataset`, a subclass in `integrations` with its docstring.
 class RankDataset(IterableDataset[Any]):
     """Yields this rank's rows. Every rank gets equally many, and every sample arrives once.
 
     Hand it to a `StreamingDataLoader`, or to a torch `DataLoader` with the same `batch_size`.
-    Hugging Face's trainers and Accelerate take `as_map()` instead.
+    Trainer and TRL take it through `TrainerMixin`, and Accelerate through `AccelerateLoader`.
 
     Args:
         source: A dataset's folder or URL, an open `Dataset`, or a `Mix`.

@@ -33,6 +33,7 @@ _NEUTRAL = {
 }
 
 
+# Users get this class as `StreamingDataLoader`, a subclass in `integrations` with its docstring.
 class BatchLoader(DataLoader[Any]):
     """Yields a `StreamingDataset`'s batches, and moves to the next epoch after each whole pass.
 

@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.torch.groups import process_group as process_group
 
 _Role = Literal["data", "model", "both", "unknown"]
 

@@ -48,6 +48,7 @@ class WorkerPool:
         )
         self._messages: Any = None
         """torch's iterator, which owns the processes."""
+        self._finalizer: Callable[[], object]
         self._serving: object = None
         """Stands for the pass that has the workers."""
 
@@ -73,7 +74,7 @@ class WorkerPool:
                 raise
             raise UsageError(f"Workers cannot start, as /dev/shm is full. {_SHM_FIX}") from error
         # This runs when the pool is dropped, and at exit before multiprocessing waits for children.
-        self._end_workers = Finalize(self, _end_workers, [self._messages], exitpriority=0)
+        self._finalizer = Finalize(self, _end_workers, [self._messages], exitpriority=0)
 
     def _wake(self) -> None:
         """Set persistent workers to the new tasks, or stop them if one has died meanwhile."""
@@ -89,7 +90,7 @@ class WorkerPool:
 
     def _stop(self) -> None:
         self._messages = self._loader._iterator = None
-        self._end_workers()
+        self._finalizer()
 
     def _in_order(self, ticket: object, share: Share) -> Generator[Built, None, None]:
         """Each message holds several batches of one worker, and the workers' batches alternate."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardfmt import StreamingDataLoader, StreamingDataset, UsageError
+from shardfmt import StreamingDataLoader, StreamingDataset, UsageError, global_count
 from shardfmt.torch.groups import collective_device
 from tests.support import write
 
@@ -205,3 +205,5 @@ def test_our_collectives_leave_the_cpu_in_a_group_that_has_no_backend_for_it(dat
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
     with world_of_8(0), pytest.raises(Reached, match="meta"):
         StreamingDataset(data, batch_size=1).check_ranks()
+        with pytest.raises(Reached, match="meta"):
+            global_count(torch.ones(2, 3, dtype=torch.long))
