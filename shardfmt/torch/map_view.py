@@ -138,7 +138,8 @@ class _BatchReader:
             warnings.warn(
                 "This view is being read out of order, at the cost of a block for each sample. "
                 "Shuffle with the dataset's shuffle=True, and read the view in order, in whole "
-                'batches: in TrainingArguments, set train_sampling_strategy="sequential".',
+                'batches: in TrainingArguments, set train_sampling_strategy="sequential" (from '
+                "transformers 5), or use shardfmt.TrainerMixin.",
                 stacklevel=2,
             )
         return self.random_access.batch(epoch, positions, filler)
