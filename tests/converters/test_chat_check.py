@@ -227,6 +227,12 @@ def test_other_names_for_the_usual_roles_are_understood(roles):
     assert convert(styles.LLAMA, turns) == convert(styles.LLAMA, HELLO)
 
 
+def test_a_turn_whose_role_is_a_call_becomes_a_replys_call():
+    caller = turn("tool_call", '{"name": "add", "arguments": {"a": 1}}')
+    expected = convert(styles.QWEN, with_calls({"a": 1}))
+    assert convert(styles.QWEN, [turn("user", "Sum?"), caller]) == expected
+
+
 def test_a_template_that_knows_only_the_records_own_roles_gets_them():
     template = styles.TAGGED.replace("'assistant'", "'gpt'")
     template = template.replace("in messages", "in messages if m.role in ('human', 'gpt')")

@@ -134,11 +134,16 @@ def _turn(given: Any) -> Turn:
         raise RecordError(
             f"it needs 'role' and 'content', or 'from' and 'value', but has {options.quoted(turn)}"
         )
-    if turn["role"] in _CALLERS:
+    if turn["role"] in _CALLERS and ("from" in given or _holds_calls(turn)):
         turn |= {"role": "assistant", "tool_calls": calls_of(parsed(turn.pop("content", None)))}
     if type(turn.get("content")) is not str or len(turn) > 2:
         _complete(turn)
     return turn
+
+
+def _holds_calls(turn: Turn) -> bool:
+    calls = calls_of(parsed(turn.get("content")))
+    return all("name" in function_of(call) for call in calls)
 
 
 def _from_sharegpt(turn: Turn) -> Turn:
