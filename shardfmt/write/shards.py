@@ -64,10 +64,12 @@ class ShardWriter:
         while start < len(samples):
             room = _CHUNK_SIZE - self._chunk_size
             stop = min(len(samples), int(np.searchsorted(ends, ends[start] + room)))
-            self._chunk.append(pa.concat_arrays([samples[start:stop]]))
             self._chunk_size += int(ends[stop] - ends[start])
             if self._chunk_size >= _CHUNK_SIZE:
+                self._chunk.append(samples[start:stop])
                 self._write_chunk()
+            else:  # These have to wait, so they are copied.
+                self._chunk.append(pa.concat_arrays([samples[start:stop]]))
             start = stop
 
     def __enter__(self) -> "ShardWriter":
