@@ -143,7 +143,9 @@ def _read(layout: _Layout, lines: Lines) -> Iterator[Chunk]:
     for row in _rows(row_lines, layout.dialect):
         if unwanted and (is_inside or row_lines.fault or not is_blank(row)):
             unwanted = False
-        elif len(row) == width and not row_lines.fault and (row[0].strip() or not is_blank(row)):
+        elif (
+            len(row) == width > 0 and not row_lines.fault and (row[0].strip() or not is_blank(row))
+        ):
             rows[row_lines.line] = row
         elif fault := row_lines.fault or _misfit(row, layout):
             text = shown(b"".join(row_lines.taken).rstrip(b"\r\n"))

@@ -70,7 +70,8 @@ def _is_title(above: list[str], head: Head, options: Options, hints: Hints) -> b
     names = rows[0][: filled_width(rows[0])]
     has_names = all(map(NAME.fullmatch, names)) and not dialect.is_spaced
     # Some files have a blank line after every row, and then one sets nothing apart.
-    is_apart = is_blank(cells[-1]) and not _BLANK_SECOND_LINE.match(head.text)
+    second_row = islice(dialect.rows(io.StringIO(head.text, newline=""), strict=False), 1, 2)
+    is_apart = is_blank(cells[-1]) and [*second_row] not in ([[]], [[""]])
     if has_header(options) and has_names:
         return is_apart or _is_surely_a_title(titles, rows[1:])
     # A row as wide as the table may be the very header or data that the user speaks of.
