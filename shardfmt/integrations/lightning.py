@@ -24,7 +24,7 @@ _STAGES = ("ready", "started", "processed", "completed")
 _BATCHES = "epoch_loop.batch_progress"
 
 
-class AnyLightningsCallback:
+class _Callback:
     """Becomes a `Callback` of whichever of Lightning's two packages the program has imported."""
 
     def __new__(cls) -> Any:
@@ -46,7 +46,7 @@ def _subclass(bases: tuple[type, ...]) -> type:
     return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
 
 
-class Resuming(AnyLightningsCallback):
+class ResumingCallback(_Callback):
     """Makes every checkpoint resume at the first batch that has not reached the weights."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Resuming(AnyLightningsCallback):
         self._stepped = None if loader is None else (loader.state_dict(), batches)
 
 
-class LightningCallback(Resuming):
+class LightningCallback(ResumingCallback):
     """Makes Lightning resume a `StreamingDataLoader` exactly, on any number of processes.
 
         lightning.Trainer(callbacks=[shardfmt.LightningCallback()])
@@ -153,7 +153,7 @@ def settle_epoch(loop: dict[str, Any]) -> None:
     epochs, batches = loop["epoch_progress"], loop[_BATCHES]
     is_between = epochs["current"]["processed"] == epochs["current"]["started"]
     states = loop["state_dict"].get("combined_loader", [])
-    if not is_between or len(states) != 1 or "plan_version" not in states[0]:
+    if not is_between or not any("plan_version" in state for state in states):
         return
     if batches["current"]["ready"] and not batches["is_last_batch"]:
         _reopen(epochs)

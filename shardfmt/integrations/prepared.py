@@ -16,7 +16,7 @@ from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Layout
 from shardfmt.plan.state import Position
-from shardfmt.torch.attention import has_bounds
+from shardfmt.torch.attention import MEANT_TO_MIX, has_bounds
 from shardfmt.torch.dataset import RankDataset
 from shardfmt.torch.loader import BatchLoader
 from shardfmt.torch.ranks import Ranks
@@ -77,7 +77,8 @@ class PreparedLoader:
             if tensor.ndim == 0 or not self._real_rows <= len(tensor) <= size:
                 raise UsageError(
                     f"To leave out filler, each result needs an entry for each row of its batch "
-                    f"of {size}, but one has the shape {tuple(tensor.shape)}."
+                    f"of {size}, but one has the shape {tuple(tensor.shape)}. Leave that one out: "
+                    "under Trainer, with ignore_keys or preprocess_logits_for_metrics."
                 )
             whole = torch.cat([tensor, tensor.new_zeros(size - len(tensor), *tensor.shape[1:])])
             gathered: torch.Tensor = self._accelerator.gather(whole)
@@ -146,6 +147,7 @@ def for_accelerator(
             )
         replication = max(replication, parallel.tp_size) * parallel.cp_size
     fitted = copy.copy(dataset)
+    dataset._has_warned = True  # The first copy warns of the plan, and not each evaluation's.
     fitted._cluster = replace(dataset._cluster, **cluster)
     if dataset._ranks == Ranks(None, None, 1):
         fitted._ranks = Ranks(accelerator.process_index, accelerator.num_processes, replication)
@@ -158,6 +160,5 @@ def refuse_split_rows(accelerator: Any, layout: Layout) -> None:
     if getattr(parallel, "cp_size", 1) > 1 and has_bounds(layout):
         raise UsageError(
             "Accelerate's context parallelism drops the attention mask, so packed samples would "
-            "attend to each other. Use Pad. If samples are meant to run together, use "
-            'Pack(..., keys=["input_ids", "labels"]).'
+            f"attend to each other. Use Pad. {MEANT_TO_MIX}"
         )

@@ -14,7 +14,7 @@ from shardfmt.errors import UsageError
 from shardfmt.format.labels import IGNORE
 from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
 from shardfmt.plan.state import Position
-from shardfmt.torch.attention import BOUNDS, has_bounds
+from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX, has_bounds
 from shardfmt.torch.dataset import RankDataset
 
 Collator = Callable[[list[Any]], Any]
@@ -77,8 +77,8 @@ class TrainerLoader(PreparedLoader):
             if has_bounds(self._layout) and not batch.keys() & {"position_ids", *BOUNDS}:
                 raise UsageError(
                     "The collator drops position_ids, or the model's forward cannot take them, so "
-                    "packed samples would attend to each other. Keep them, or use Pad. If samples "
-                    'are meant to run together, use Pack(..., keys=["input_ids", "labels"]).'
+                    "packed samples would attend to each other. Keep them, or use Pad. "
+                    + MEANT_TO_MIX
                 )
         return self._without_filler(batch)
 

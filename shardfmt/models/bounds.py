@@ -5,7 +5,7 @@ last moment, by hooks on the model's *backbone*: the stack of layers, such as `L
 
 | The backbone has | It gets |
 |---|---|
-| Eager, SDPA or flex attention | Nothing: transformers makes the mask from `position_ids`. |
+| Eager, SDPA or flex attention | No cache, so that transformers masks by `position_ids`. |
 | Flash attention, or a kernel of the user's | `cu_seq_lens_q` and the three that go with it. |
 | Recurrent or convolutional layers | Those and `seq_idx`, with all rows joined into one. |
 """
@@ -23,13 +23,12 @@ from shardfmt.models.leaks import CannotTell, LeakTrial
 from shardfmt.models.probe import Batch, Probe
 from shardfmt.models.releases import attends_by_mask, outdated_library
 from shardfmt.plan.layouts import Layout
-from shardfmt.torch.attention import flash_bounds, has_bounds, sample_starts
+from shardfmt.torch.attention import MEANT_TO_MIX, flash_bounds, has_bounds, sample_starts
 
 _OWN_BOUNDS = ("attention_mask", "segment_ids", "cu_seqlens")
 """With any of these, the user keeps the samples apart, and `position_ids` do not have to."""
 _USE_MASK = 'Use Pack(..., attention="causal_mask"), or "bidirectional_mask" for an encoder.'
 _USE_PAD = "Give each sample a row with Pad(group_by_length=True)."
-_MEANT_TO_MIX = 'If samples are meant to run together, use Pack(..., keys=["input_ids", "labels"]).'
 
 
 def keep_samples_apart(
@@ -49,6 +48,14 @@ def keep_samples_apart(
             if bounds.is_recurrent:
                 hooks.enter_context(backbone.register_forward_hook(bounds.after))
     return hooks
+
+
+def needs_given_bounds(model: torch.nn.Module, rows: int) -> bool:
+    """Whether a kernel inside `model` cannot find the bounds of so many rows from positions."""
+    return any(
+        _is_recurrent(backbone) or (rows > 1 and not attends_by_mask(backbone))
+        for backbone in _backbones(model)
+    )
 
 
 def _backbones(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -89,6 +96,11 @@ class _Bounds:
         if self._fault and (self.is_recurrent or all(call.get(k) is None for k in _OWN_BOUNDS)):
             raise UsageError(self._fault)
         if self.is_recurrent:
+            if call.get("position_ids") is None:
+                raise UsageError(
+                    f"{type(backbone).__name__} is not given position_ids, from which its "
+                    f"recurrent layers would get their bounds. {_USE_PAD} {MEANT_TO_MIX}"
+                )
             self._shapes[id(backbone)] = call["position_ids"].shape
         return (), self._with_bounds(call) | ({"use_cache": False} if self._turns_cache_off else {})
 
@@ -152,7 +164,7 @@ class _Bounds:
         if not leaks:
             return None
         is_mendable = not self.is_recurrent and trial.is_mended_by_mask()
-        return f"{leak}\n{_USE_MASK if is_mendable else _USE_PAD} {_MEANT_TO_MIX}"
+        return f"{leak}\n{_USE_MASK if is_mendable else _USE_PAD} {MEANT_TO_MIX}"
 
 
 def _is_recurrent(backbone: Any) -> bool:

@@ -13,7 +13,7 @@ from shardfmt.batch.columns import BUILT
 from shardfmt.errors import UsageError
 from shardfmt.format.labels import IGNORE
 from shardfmt.plan.layouts import Layout, Pack
-from shardfmt.torch.attention import BOUNDS
+from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX
 
 _BATCHES = 16
 _LEAK = "so models attend across samples"
@@ -80,8 +80,7 @@ class CheckedCollator:
             object_to(
                 "Trainer strips position_ids, which the model's forward does not name, so packed "
                 "samples attend to each other. Pass TrainingArguments(remove_unused_columns=False)."
-                "\nIf the model cannot take them, use Pad. If samples are meant to run together, "
-                'use Pack(..., keys=["input_ids", "labels"]).',
+                f"\nIf the model cannot take them, use Pad. {MEANT_TO_MIX}",
                 self._is_strict,
             )
         else:

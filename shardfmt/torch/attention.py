@@ -19,6 +19,8 @@ BOUNDS = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 )
 """The keys, besides `position_ids`, by which a batch may tell a model its samples' bounds."""
+MEANT_TO_MIX = 'If samples are meant to run together, use Pack(..., keys=["input_ids", "labels"]).'
+"""The end of each error about a leak: the layout for which `has_bounds` is false."""
 
 
 def has_bounds(layout: Layout) -> bool:

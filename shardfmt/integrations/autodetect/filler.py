@@ -10,7 +10,7 @@ from shardfmt.integrations.autodetect.sharing import Sharing
 from shardfmt.plan.deal import Tail
 
 
-def harmless(
+def treat_filler(
     filler: Flags, sharing: Sharing, pipeline: Pipeline, tail: Tail
 ) -> tuple[Flags, Flags]:
     """Which of a batch's rows to keep, and which to build as filler and not as plain copies."""

@@ -7,7 +7,7 @@ from typing import Any
 from shardfmt.batch.cursor import Cursor
 from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.releases import warn_if_untested
-from shardfmt.integrations.lightning import Resuming, settle_epoch
+from shardfmt.integrations.lightning import ResumingCallback, settle_epoch
 from shardfmt.torch.loader import BatchIterator, BatchLoader
 
 _FIT_LOOP = tuple(f"{name}loops.fit_loop" for name in callers.LIGHTNING)
@@ -18,12 +18,12 @@ def join_lightning(loader: BatchLoader) -> None:
     loop = next(
         (each for each, name in callers.methods_in(_FIT_LOOP) if name == "setup_data"), None
     )
-    if loop is None or any(isinstance(each, Resuming) for each in loop.trainer.callbacks):
+    if loop is None or any(isinstance(each, ResumingCallback) for each in loop.trainer.callbacks):
         return
     warn_if_untested(type(loop).__module__.partition(".")[0])
-    if loop._combined_loader is None or loop._combined_loader.flattened != [loader]:
+    if loop._combined_loader is None or loader not in loop._combined_loader.flattened:
         return
-    loop.trainer.callbacks = [callback := Resuming(), *loop.trainer.callbacks]
+    loop.trainer.callbacks = [callback := ResumingCallback(), *loop.trainer.callbacks]
     # The callback has missed the loading of a checkpoint, which the loop may have taken up already.
     if states := loop._combined_loader_states_to_load:
         restored = loop.state_dict()

@@ -2,7 +2,7 @@
 
 Trainer resumes by skipping as many batches as its number of steps implies. Those hold the samples
 that it has trained on only if the rows, their order and the global batch are the same as before.
-So each checkpoint gets a note of what has been trained on. This imports transformers.
+So each checkpoint gets an entry on what has been trained on. This imports transformers.
 """
 
 import math
@@ -77,11 +77,12 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
     def _check_resume(self, args: Any, state: Any, loop: dict[str, Any]) -> None:
         """`loop` holds the variables of Trainer's loop, and so what it is about to skip."""
         epoch, batches = loop["epochs_trained"], loop["steps_trained_in_current_epoch"]
-        checkpoint, saved = Path(loop["resume_from_checkpoint"]), read_entry(state)
+        checkpoint, saved = loop["resume_from_checkpoint"], read_entry(state)
         if batches == 0 and math.isclose(state.epoch, epoch):  # A new epoch may have any order.
             return
         if saved is None:
-            changes = self._changes_without_entry(args, state, checkpoint, epoch, batches)
+            resumed = epoch + batches / self._batches
+            changes = self._changes_without_entry(args, state, loop, resumed)
         else:
             changes = _changes(saved, self._entry(epoch, batches))
         if not changes:
@@ -98,18 +99,21 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
         )
 
     def _changes_without_entry(
-        self, args: Any, state: Any, checkpoint: Path, epoch: int, batches: int
+        self, args: Any, state: Any, loop: dict[str, Any], resumed: float
     ) -> list[str]:
-        """What Trainer's own files show, in a checkpoint that has no note of ours."""
+        """What Trainer's own files show, in a checkpoint that has no entry of ours.
+
+        `resumed` is the epoch, with its fraction, at which Trainer would go on.
+        """
         assert self._order is not None
-        resumed = epoch + batches / self._batches
+        checkpoint, batch_size = Path(loop["resume_from_checkpoint"]), loop["batch_size"]
         if not math.isclose(state.epoch, resumed):
             return [_change("epoch", round(state.epoch, 6), round(resumed, 6))]
         is_shuffled_by_rank = self._pipeline.identity.shuffle and self._lanes is None
         if not (is_shuffled_by_rank or self._order.others):
             return []
-        if state.train_batch_size not in (None, args.train_batch_size):
-            return [_change("batch size", state.train_batch_size, args.train_batch_size)]
+        if state.train_batch_size not in (None, batch_size):
+            return [_change("batch size", state.train_batch_size, batch_size)]
         # Each process has saved its random state, but this node may see only some of the files.
         if (checkpoint / f"rng_state_{args.world_size}.pth").exists():
             return [_change("processes", f"over {args.world_size}", args.world_size)]

@@ -12,7 +12,7 @@ from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Flags
 from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.evaluation import keep_filler_out
-from shardfmt.integrations.autodetect.filler import harmless
+from shardfmt.integrations.autodetect.filler import treat_filler
 from shardfmt.integrations.autodetect.releases import warn_if_untested
 from shardfmt.integrations.autodetect.sharing import Order, Sharing, calling_loader, sharing_of
 from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
@@ -32,11 +32,7 @@ class MapView(RowView):
     def __init__(self, dataset: RankDataset) -> None:
         super().__init__(dataset)
         _warn_of_untested_libraries()
-        self._wrapped_use = WrappedUse(
-            dataset._pipeline.identity.shuffle
-            or dataset._pipeline.is_mix
-            or dataset._transform.seed is not None
-        )
+        self._wrapped_use = WrappedUse(dataset)
         self._inherited: Sharing | None = None
         """In a spawned worker, which cannot see its loader."""
         self._epochs = WeakKeyDictionary[object, int]()
@@ -61,7 +57,7 @@ class MapView(RowView):
     def __getstate__(self) -> dict[str, Any]:
         if (sharing := self._sharing()) is None:  # A spawned worker will not see the trainer.
             numbering = self._numbering()
-            self._wrapped_use.warn(self._cursor, len(numbering) > numbering.real_rows)
+            self._wrapped_use.check(self._cursor, len(numbering) > numbering.real_rows)
         return super().__getstate__() | {"_inherited": sharing, "_epochs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -96,9 +92,9 @@ class MapView(RowView):
 
     def _treat_filler(self, filler: Flags) -> tuple[Flags, Flags]:
         if (sharing := self._sharing()) is None:
-            self._wrapped_use.warn(self._cursor, bool(filler.any()))
+            self._wrapped_use.check(self._cursor, bool(filler.any()))
         elif filler.any():
-            return harmless(filler, sharing, self._pipeline, self._dataset._cluster.tail)
+            return treat_filler(filler, sharing, self._pipeline, self._dataset._cluster.tail)
         return super()._treat_filler(filler)
 
     def _epoch(self) -> int:

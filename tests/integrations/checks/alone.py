@@ -1,6 +1,7 @@
 """One process, where nothing is shared out a second time."""
 
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import accelerate
@@ -86,3 +87,12 @@ def check_the_mixin_must_come_first_and_needs_a_recent_transformers(folder):
 
     with release("transformers", "4.45.0"), pytest.raises(UsageError, match="as_map"):
         common.Trainer(llama(), arguments(folder))
+
+
+def check_context_parallelism_is_refused_for_packed_rows_and_shares_padded_ones(folder):
+    accelerator = mock.Mock(process_index=3, num_processes=4)
+    accelerator.parallelism_config = SimpleNamespace(tp_size=1, cp_size=2, sp_size=1)
+    with pytest.raises(UsageError, match="drops the attention mask"):
+        shardfmt.AccelerateLoader(accelerator, dataset(folder, layout=Pack(8)))
+    loader = shardfmt.AccelerateLoader(accelerator, dataset(folder, layout=LAYOUT))
+    assert len(loader) == 6  # 21 rows, in batches of 2 on 2 pairs of processes.

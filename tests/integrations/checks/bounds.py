@@ -6,6 +6,7 @@ import torch
 import transformers
 import trl
 from accelerate import Accelerator
+from torch.utils.data import ConcatDataset
 
 import shardfmt
 from shardfmt import Pack, Pad, UsageError
@@ -105,6 +106,16 @@ def check_flash_attention_gets_its_bounds_inside_a_wrapper(folder):
         model.inner = causal()
         with kernels.flash_attention(model.inner):
             assert_losses(WAYS_IN[way](folder, model), unpacked_loss(causal()), way)
+
+
+def check_flash_attention_gets_its_bounds_from_a_view_inside_another_dataset(folder):
+    rows = ConcatDataset([packed(folder).as_map()])
+    with kernels.flash_attention(causal()) as model:
+        trainer = transformers.Trainer(model, arguments(folder, **ONE_STEP), None, rows)
+        assert_losses([trainer.train().training_loss], unpacked_loss(causal()), "no workers")
+    args = arguments(folder, **ONE_STEP, dataloader_num_workers=1)
+    with kernels.flash_attention(causal()) as model, pytest.raises(UsageError, match="in a worker"):
+        transformers.Trainer(model, args, None, rows).train()
 
 
 def check_the_integrations_turn_off_a_cache_that_would_leak(folder):

@@ -101,6 +101,20 @@ def check_a_loader_alone_resumes_after_max_steps_max_time_and_should_stop(folder
     assert_every_stop_resumes(folder)
 
 
+def check_loaders_side_by_side_resume_after_a_stop(folder):
+    class Pairs(Counting):
+        def training_step(self, batch):
+            return super().training_step(batch[1])
+
+    saver, seen = ModelCheckpoint(folder, save_last=True), []
+    for options in ({"max_steps": 3}, {"max_epochs": 1}):
+        loaders = [StreamingDataLoader(dataset(folder, layout=None, seed=n)) for n in range(2)]
+        module, trainer = Pairs(), lightning_trainer(saver, devices=1, strategy="auto", **options)
+        trainer.fit(module, loaders, ckpt_path=saver.last_model_path or None)
+        seen += module.seen
+    assert sorted(seen) == common.ALL
+
+
 def check_the_callback_reads_no_call_stack(folder):
     with mock.patch("shardfmt.integrations.autodetect.callers.frames", list):
         assert_every_stop_resumes(folder, LightningCallback)
