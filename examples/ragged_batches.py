@@ -30,7 +30,6 @@ def main(folder):
         folder / "checkpoints",
         per_device_train_batch_size=BATCH_SIZE,
         num_train_epochs=EPOCHS,
-        train_sampling_strategy="sequential",  # The dataset shuffles, and faster.
         learning_rate=1e-2,
         use_cpu=True,
         ddp_find_unused_parameters=False,

@@ -28,7 +28,7 @@ def treat_filler(
         warnings.warn(
             "A rank has no sample left for a batch, and Trainer will train on a copy, as these "
             'rows have no label that a loss ignores. Pass tail="drop", or use batches of two or '
-            'more with train_sampling_strategy="sequential".',
+            "more with shardfmt.TrainerMixin.",
             stacklevel=2,
         )
     return all_rows, filler

@@ -84,7 +84,7 @@ class MapView(RowView):
         if sharing is None or sharing.sampler != "sequential":
             args = callers.trainer().args
             others = {
-                "sampler": getattr(args, "train_sampling_strategy", "random"),
+                "sampler": getattr(args, "train_sampling_strategy", sharing and sharing.sampler),
                 "sampler's seeds": [args.seed, args.data_seed],
                 "sampler's batch size": sharing and sharing.batch_size,
             }
@@ -143,7 +143,7 @@ def _check_fixed_sampler(numbering: Numbering, sharing: Sharing) -> None:
         if len(numbering) > numbering.real_rows:
             raise UsageError(
                 "Filler can be cut off an evaluation only if the view is read in order. "
-                'Pass train_sampling_strategy="sequential", and Pad(group_by_length=True).'
+                "Turn off Trainer's grouping by length, and use Pad(group_by_length=True)."
             )
     elif sharing.ranks > 1 and len(numbering) % (sharing.ranks * sharing.batch_size):
         raise UsageError(
