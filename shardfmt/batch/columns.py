@@ -2,13 +2,14 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from pyarrow import types as pt
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format import labels
+from shardfmt.format import labels, types
 from shardfmt.format.labels import LABELS, PADDING, POSITIONS, TARGETS
 from shardfmt.format.types import LOSS_MASK
 from shardfmt.plan.layouts import Pack, Pad
@@ -30,6 +31,9 @@ class TokenColumns:
 
     reader: Reader
     tokens: str
+    chosen: tuple[str, ...]
+    is_named: bool
+    """Whether the user has named the `chosen` columns. Otherwise they are all there are."""
     alongside: tuple[str, ...]
     """Chosen columns with a value for each token, which go to the batch as they are."""
     others: tuple[str, ...]
@@ -40,6 +44,7 @@ class TokenColumns:
     """The per-token columns among `labels`, `attention_mask`, `position_ids` and `seq_idx`."""
     sequences: tuple[str, ...]
     """The columns with the lengths or offsets of the sequences in each sample."""
+    masks_of_own_labels: tuple[str, ...]
     has_own_labels: bool
     """Whether `labels` are lists that do not pair with the tokens, as a translation's don't."""
     pad_id: int
@@ -58,15 +63,26 @@ class TokenColumns:
     @property
     def per_sample(self) -> tuple[str, ...]:
         """All the other columns to read."""
-        return tuple(dict.fromkeys([*self.others, *self.sequences]))
+        return tuple(dict.fromkeys([*self.others, *self.sequences, *self.masks_of_own_labels]))
 
     def for_keys(self, keys: tuple[str, ...], others: tuple[str, ...]) -> "TokenColumns":
         """Only what it takes to build these keys and to deliver these `others`."""
         needed = replace(self, others=others)
+        if LABELS not in others:
+            needed = replace(needed, masks_of_own_labels=())
         if LABELS not in keys or LABELS in others:
             stated = tuple(name for name in self.stated if name != LABELS)
             needed = replace(needed, masks=(), stated=stated)
         return replace(needed, stated=(), sequences=()) if keys == ("input_ids",) else needed
+
+    def number_type(self, name: str) -> np.dtype[Any] | None:
+        """The type of a column's numbers, if it is read and holds numbers or lists of them."""
+        schema = self.reader.schema
+        if name not in (*self.per_token, *self.per_sample) or name not in schema.names:
+            return None
+        kind = schema.field(name).type
+        item = kind.value_type if types.is_list(kind) else kind
+        return types.numpy_type(item) if types.is_number(item) else None
 
     def mismatch(self, name: str) -> str:
         """Why a column does not pair with the tokens, for a message."""
@@ -81,32 +97,39 @@ class TokenColumns:
 def token_columns(
     reader: Reader, layout: Pack | Pad, chosen: tuple[str, ...], is_named: bool
 ) -> TokenColumns:
-    """`chosen` are the columns to deliver, which the user has named or else are all of them."""
     tokens, lists = _token_column(reader, layout), reader.manifest.lists
     present = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
     chosen = tuple(name for name in chosen if name not in (tokens, LOSS_MASK))
     paired = [name for name in lists if _pairs(reader, name, tokens)]
     masks = [n for n in present if n == layout.loss_mask or (n in labels.MASKS and n in lists)]
+    has_own_labels = LABELS in present and LABELS in lists and LABELS not in paired
+    of_own_labels = [name for name in masks if has_own_labels and _pairs(reader, name, LABELS)]
+    masks = [n for n in masks if n == layout.loss_mask or not _belongs_elsewhere(reader, n, tokens)]
     stated = (LABELS, PADDING, POSITIONS, labels.SEQUENCE_NUMBERS)
-    sequences = (labels.SEQUENCE_LENGTHS, labels.SEQUENCE_OFFSETS)
+    # Lengths of sequences describe the usual column of tokens, if there is one.
+    is_main = tokens in _USUAL_NAMES or not any(name in lists for name in _USUAL_NAMES)
+    sequences = (labels.SEQUENCE_LENGTHS, labels.SEQUENCE_OFFSETS) if is_main else ()
     others = (name for name in chosen if name not in paired and (is_named or name in TARGETS))
     tokenizer = reader.manifest.tokenizer
     pad_id = layout.pad_id if layout.pad_id is not None else tokenizer.pad_id if tokenizer else 0
     return TokenColumns(
         reader=reader,
         tokens=tokens,
+        chosen=chosen,
+        is_named=is_named,
         alongside=tuple(name for name in chosen if name in paired and name not in BUILT),
         others=tuple(name for name in others if name in present or name not in BUILT),
         masks=tuple(masks),
         stated=tuple(name for name in stated if name in present and name in paired),
         sequences=tuple(name for name in sequences if name in present and name in lists),
-        has_own_labels=LABELS in present and LABELS in lists and LABELS not in paired,
+        masks_of_own_labels=tuple(of_own_labels),
+        has_own_labels=has_own_labels,
         pad_id=pad_id,
         filler_id=tokenizer.eos_id if tokenizer else pad_id,
     )
 
 
-def check_columns(columns: TokenColumns, layout: Pack | Pad, chosen: tuple[str, ...]) -> None:
+def check_columns(columns: TokenColumns, layout: Pack | Pad) -> None:
     """Refuse what cannot become a tensor, and warn of a column that does not pair."""
     read = (*columns.per_token, *columns.per_sample)
     reader, where = columns.reader, columns.reader.store.location
@@ -127,12 +150,13 @@ def check_columns(columns: TokenColumns, layout: Pack | Pad, chosen: tuple[str, 
     for name in reader.schema.names:
         if name in layout.ignore or name in columns.sequences or columns.pairs(name):
             continue
-        if name in (PADDING, POSITIONS) and name != columns.tokens and len(reader):
+        is_stated = name in (PADDING, POSITIONS) and len(reader) > 0
+        if is_stated and not _belongs_elsewhere(reader, name, columns.tokens):
             _warn(
                 f"{name!r} in {where} is not obeyed, as it does not fit {columns.tokens!r}: "
                 f"{columns.mismatch(name)}. If that is right, pass ignore=[{name!r}] to the layout."
             )
-        elif name in chosen and name in ragged:
+        elif name in columns.chosen and name in ragged:
             fault, mostly_pairs = _first_difference(reader, name, columns.tokens)
             if mostly_pairs:
                 fate = "padded on its own" if name in read else "left out of the batches"
@@ -146,6 +170,15 @@ def _warn(message: str) -> None:
 def _pairs(reader: Reader, name: str, tokens: str) -> bool:
     """Whether every sample has one value in `name` for each token."""
     return name in reader.manifest.lists and reader.manifest.same_lengths(name, tokens)
+
+
+def _belongs_elsewhere(reader: Reader, name: str, tokens: str) -> bool:
+    """Whether a mask or the like describes another column of tokens, such as `completion_ids`."""
+    if name not in reader.manifest.lists or _pairs(reader, name, tokens):
+        return False
+    others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *labels.MASKS])
+    has_owner = any(_pairs(reader, name, other) for other in others)
+    return has_owner and not _first_difference(reader, name, tokens)[1]
 
 
 def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:

@@ -8,6 +8,7 @@ import numpy as np
 from shardfmt.batch.columns import TokenColumns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.labels import STARTS, Statements
+from shardfmt.batch.schema import Names
 from shardfmt.batch.tokens import Columns, TokenAssembler
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints
@@ -19,15 +20,13 @@ class PackAssembler(TokenAssembler):
     _layout: Pack
     shares_rows = filler_is_ignored = True
 
-    def _keys_to_build(self, sources: Sequence[TokenColumns]) -> tuple[str, ...]:
-        return tuple(self._layout.keys or ("input_ids", POSITIONS, LABELS))
-
-    def _others_of(self, source: TokenColumns, is_named: bool) -> tuple[str, ...]:
+    def _choose(self, source: TokenColumns, sources: Sequence[TokenColumns]) -> tuple[Names, Names]:
         """A packed row has no place for a column that does not pair with the tokens."""
         where = source.reader.store.location
-        lacks_labels = source.has_own_labels and LABELS in self._built
+        keys = tuple(self._layout.keys or ("input_ids", POSITIONS, LABELS))
+        lacks_labels = source.has_own_labels and LABELS in keys
         unusable = [name for name in source.others if name not in source.sequences]
-        if not is_named:
+        if not source.is_named:
             unusable = [LABELS] if lacks_labels else []
         if unusable:
             name, usable = unusable[0], [source.tokens, *source.alongside]
@@ -43,14 +42,14 @@ class PackAssembler(TokenAssembler):
                 "Pack.",
                 stacklevel=2,
             )
-        return ()
+        return keys, ()
 
     def _widths(self, lengths: Ints, sizes: Ints) -> Ints:
         return np.full(len(sizes), self._layout.seq_len)
 
     def _columns(self, grid: Grid) -> Columns:
         inputs = [key for key in ("input_ids", POSITIONS) if key in self._built]
-        columns = {key: self._column(grid, key) for key in (*inputs, *self._alongside)}
+        columns = {key: self._column(grid, key) for key in (*inputs, *self._schema.alongside)}
         columns |= self._indices(grid)
         if LABELS in self._built:
             columns[LABELS] = self._column(grid, LABELS)
@@ -63,7 +62,7 @@ class PackAssembler(TokenAssembler):
     def _marks_starts(self) -> bool:
         return self.stores_positions and self._layout.attention is not None
 
-    def _bounds(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
+    def _warning(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
         if positions is None or POSITIONS not in stated.per_token or self._marks_starts:
             return None
         if (sample := stated.first_misleading(positions, pieces)) is None:

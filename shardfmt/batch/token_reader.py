@@ -43,7 +43,6 @@ class TokenReader:
         kinds = dict(zip(reader.schema.names, reader.schema.types, strict=True))
         if tokens not in reader.manifest.lists:  # No sample has a token.
             kinds[tokens] = pa.list_(pa.int64())
-        self._kinds = {name: kinds[name] for name in (*per_token, *per_sample)}
 
         def as_stored(names: Iterable[str]) -> pa.StructType:
             kind = pa.struct({name: kinds[name] for name in names})
@@ -52,12 +51,6 @@ class TokenReader:
         self._dtypes = {f.name: types.numpy_type(f.type.value_type) for f in as_stored(per_token)}
         self._per_sample = as_stored(per_sample) if per_sample else None
         self._unreleased = 0
-
-    def logical_type(self, name: str) -> np.dtype[Any] | None:
-        """The type of a column's numbers, if it is read and holds numbers or lists of them."""
-        kind = self._kinds.get(name, pa.null())
-        item = kind.value_type if types.is_list(kind) else kind
-        return types.numpy_type(item) if types.is_number(item) else None
 
     def read(self, tables: Iterable[pa.Table], tokens: int) -> TokenSamples:
         """The samples in `tables`, which should have this many tokens in all."""

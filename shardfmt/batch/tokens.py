@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardfmt import options
 from shardfmt.batch.account import Effort, LabelAccount, account_of
-from shardfmt.batch.assembler import SOURCE, Assembler, own_columns
-from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
+from shardfmt.batch.assembler import SOURCE, Assembler
+from shardfmt.batch.columns import TokenColumns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.kernel import COUNT, Origin
 from shardfmt.batch.labels import STARTS, BoundsError, Statements
 from shardfmt.batch.rows import Held, Rows, Window, spans
+from shardfmt.batch.schema import BatchSchema, Names
 from shardfmt.batch.token_reader import TokenReader, TokenSamples
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
@@ -57,37 +57,16 @@ class TokenAssembler(Assembler):
         is_mix: bool,
     ) -> None:
         self._layout, self._is_mix = layout, is_mix
+        self._schema = schema = BatchSchema(readers, layout, columns, self._choose)
+        self._sources, self._built = schema.sources, schema.built
+        self._readers = list(map(TokenReader, schema.sources))
         self._warned: set[str] = set()
-        self._sources: list[TokenColumns] = []
-        self._readers: list[TokenReader] = []
-        _check_mask_exists(layout, readers)
-        is_named, all_keys = columns is not None, []
-        chosen = [own_columns(reader, columns, readers) for reader in readers]
-        found = [
-            token_columns(r, layout, c, is_named) for r, c in zip(readers, chosen, strict=True)
-        ]
-        for source, names in zip(found, chosen, strict=True):
-            self._built = self._keys_to_build(found if is_named else [source])
-            source = source.for_keys(self._built, self._others_of(source, is_named))
-            check_columns(source, layout, names)
-            self._sources.append(source)
-            self._readers.append(TokenReader(source))
-            all_keys.append(tuple(dict.fromkeys([*self._built, *source.alongside, *source.others])))
-        _check_keys_agree(readers, all_keys)
-        self.keys, self.token_columns = all_keys[0], [source.tokens for source in self._sources]
-        self._others = tuple(dict.fromkeys(n for source in self._sources for n in source.others))
-        self._alongside = [name for name in self._sources[0].alongside if name not in self._others]
-        self._types = {name: self._type_of(name) for name in self.keys}
-        stored = any(POSITIONS in source.stated for source in self._sources)
-        self.stores_positions = stored and POSITIONS in self._built
+        self.keys, self.stores_positions = schema.keys, schema.stores_positions
+        self.token_columns = [source.tokens for source in schema.sources]
 
     @abstractmethod
-    def _keys_to_build(self, sources: Sequence[TokenColumns]) -> tuple[str, ...]:
-        """The layout's keys, or its default for these sources."""
-
-    @abstractmethod
-    def _others_of(self, source: TokenColumns, is_named: bool) -> tuple[str, ...]:
-        """Which of `source.others` to deliver. `is_named` says if the user has chosen them."""
+    def _choose(self, source: TokenColumns, sources: Sequence[TokenColumns]) -> tuple[Names, Names]:
+        """The keys to build for one of the sources, and which of its `others` to deliver."""
 
     @abstractmethod
     def _widths(self, lengths: Ints, sizes: Ints) -> Ints:
@@ -98,14 +77,12 @@ class TokenAssembler(Assembler):
         """All the keys of a grid's batches, in their order."""
 
     @abstractmethod
-    def _bounds(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
+    def _warning(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
         """A warning if the batches will not show a model the stated bounds or positions."""
 
     def hold(self, window: Window) -> Rows:
-        source, samples = (
-            self._sources[window.source],
-            self._readers[window.source].read(window.tables, window.tokens),
-        )
+        source = self._sources[window.source]
+        samples = self._readers[window.source].read(window.tables, window.tokens)
         arranged = window.arrange(samples.lengths)
         per_token = {name: samples.per_token[name] for name in source.alongside}
         per_token["input_ids"] = samples.per_token[source.tokens]
@@ -155,7 +132,7 @@ class TokenAssembler(Assembler):
             room_for: Sequence[int] = (),
         ) -> Iterator[Array]:
             origins = [of_pieces(held.per_token) for held in grid.held]
-            return grid.tensors(origins, padding, self._types.get(key), first, room_for)
+            return grid.tensors(origins, padding, self._schema.types.get(key), first, room_for)
 
         if key == "input_ids":
             sources = [self._sources[held.source] for held in grid.held]
@@ -172,18 +149,8 @@ class TokenAssembler(Assembler):
                 return labels
             trained = [held.per_token.get(TRAINED, 1) for held in grid.held]
             return map(_only_where, labels, grid.tensors(trained, 1, np.dtype(bool)))
-        is_labels = is_target(key) and self._types[key] is None
+        is_labels = is_target(key) and self._schema.types[key] is None
         return tensors(lambda held: held[key], IGNORE if is_labels else 0)
-
-    def _type_of(self, key: str) -> np.dtype[Any] | None:
-        """A key's type in all batches. It is None for integers, which may travel narrow."""
-        if key in ("input_ids", PADDING):
-            return None
-        found = [reader.logical_type(key) for reader in self._readers]
-        common = np.result_type(*(np.int64 if each is None else each for each in found))
-        is_integer = all(each is None or each.kind != "f" for each in found)
-        stays_boolean = common.kind == "b" and (key != LABELS or key in self._others)
-        return None if is_integer and not stays_boolean else common
 
     def _statements(
         self, source: TokenColumns, samples: TokenSamples, indices: Ints
@@ -212,7 +179,7 @@ class TokenAssembler(Assembler):
             STARTS: stated.starts(pieces) if self._marks_starts else None,
         }
         where = source.reader.store.location
-        if where not in self._warned and (warning := self._bounds(stated, positions, pieces)):
+        if where not in self._warned and (warning := self._warning(stated, positions, pieces)):
             self._warned.add(where)
             warnings.warn(f"In {where}, {warning}", stacklevel=2)
         return {name: values for name, values in arrays.items() if values is not None}
@@ -244,26 +211,3 @@ def _with_filler_tokens(batch: Batch, filler: Flags, ids: Ints) -> Batch:
     if PADDING in batch:
         batch[PADDING][filler, 0] = 1
     return batch
-
-
-def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
-    """In a mix, the sources that lack the mask are trained on whole."""
-    names = dict.fromkeys(name for reader in readers for name in reader.schema.names)
-    if layout.loss_mask is not None and layout.loss_mask not in names and any(map(len, readers)):
-        raise UsageError(
-            f"loss_mask is {layout.loss_mask!r}, but {readers[0].store.location} has no such "
-            f"column. The columns are {options.quoted(names)}."
-        )
-    if layout.loss_mask is not None and layout.keys and LABELS not in layout.keys:
-        raise UsageError("loss_mask decides the labels, but keys leaves them out. Add 'labels'.")
-
-
-def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) -> None:
-    """A plain sample reads None for a column that it lacks, but a tensor cannot."""
-    for reader, own in zip(readers, keys, strict=True):
-        if set(own) != set(keys[0]):
-            raise UsageError(
-                f"Batches of {readers[0].store.location} would hold {options.quoted(keys[0])}, but "
-                f"those of {reader.store.location} {options.quoted(own)}.\n"
-                "Make them agree with columns=, or with the layout's keys=."
-            )

@@ -65,6 +65,14 @@ def test_labels_that_cannot_be_packed_are_not_replaced_in_silence(tmp_path):
     assert batch(data, Pad(keys=ALL), columns=["input_ids"])["labels"] == [[7]]
 
 
+def test_a_mask_of_another_list_goes_with_that_list(tmp_path):
+    record = {"prompt_ids": [5, 6], "completion_ids": [7, 8, 9], "completion_mask": [1, 1, 0]}
+    made = batch(write(tmp_path / "a", [record]), Pad(column="prompt_ids"))
+    assert made == {"input_ids": [[5, 6]], "attention_mask": [[1, 1]]}
+    record = {"input_ids": [5, 6], "labels": [7, 8, 9], "loss_mask": [1, 1, 0]}
+    assert batch(write(tmp_path / "b", [record]), Pad())["labels"] == [[7, 8, X]]
+
+
 BOUNDS = [
     {"position_ids": [0, 1, 2, 0, 1]},
     {"seq_lengths": [3, 2]},

@@ -1,0 +1,86 @@
+"""The keys and types that all batches of a layout have, whichever sources their rows are from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardfmt import options
+from shardfmt.batch.assembler import own_columns
+from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
+from shardfmt.errors import UsageError
+from shardfmt.format.labels import LABELS, PADDING, POSITIONS
+from shardfmt.plan.layouts import Pack, Pad
+from shardfmt.read.reader import Reader
+
+Names = tuple[str, ...]
+Choose = Callable[[TokenColumns, Sequence[TokenColumns]], tuple[Names, Names]]
+"""Given one source and all of them: the keys to build, and which of its `others` to deliver."""
+
+
+class BatchSchema:
+    """A batch's keys, which fall in three kinds.
+
+    Attributes:
+        built: Those that the layout makes, such as `input_ids` and `labels`.
+        alongside: Columns with a value for each token in every source.
+        others: The other columns. They include `labels` if those are stored with their own length.
+        types: Each key's type. It is None for integers, which may travel narrow.
+        sources: What to read of each source.
+    """
+
+    def __init__(
+        self, readers: Sequence[Reader], layout: Pack | Pad, columns: Names | None, choose: Choose
+    ) -> None:
+        _check_mask_exists(layout, readers)
+        is_named = columns is not None
+        found = [
+            token_columns(r, layout, own_columns(r, columns, readers), is_named) for r in readers
+        ]
+        self.sources: list[TokenColumns] = []
+        keys = []
+        for source in found:
+            self.built, others = choose(source, found)
+            self.sources.append(source.for_keys(self.built, others))
+            check_columns(self.sources[-1], layout)
+            keys.append(tuple(dict.fromkeys([*self.built, *source.alongside, *others])))
+        _check_keys_agree(readers, keys)
+        self.keys = keys[0]
+        self.others = tuple(dict.fromkeys(name for each in self.sources for name in each.others))
+        self.alongside = [name for name in self.sources[0].alongside if name not in self.others]
+        self.types = {key: self._type_of(key) for key in self.keys}
+        stored = any(POSITIONS in source.stated for source in self.sources)
+        self.stores_positions = stored and POSITIONS in self.built
+
+    def _type_of(self, key: str) -> np.dtype[Any] | None:
+        if key in ("input_ids", PADDING):
+            return None
+        found = [source.number_type(key) for source in self.sources]
+        common = np.result_type(*(np.int64 if each is None else each for each in found))
+        has_floats = any(each is not None and each.kind == "f" for each in found)
+        # Labels that are built have to hold -100.
+        stays_boolean = common.kind == "b" and (key != LABELS or key in self.others)
+        return common if has_floats or stays_boolean else None
+
+
+def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
+    """In a mix, the sources that lack the mask are trained on whole."""
+    names = dict.fromkeys(name for reader in readers for name in reader.schema.names)
+    if layout.loss_mask is not None and layout.loss_mask not in names and any(map(len, readers)):
+        raise UsageError(
+            f"loss_mask is {layout.loss_mask!r}, but {readers[0].store.location} has no such "
+            f"column. The columns are {options.quoted(names)}."
+        )
+    if layout.loss_mask is not None and layout.keys and LABELS not in layout.keys:
+        raise UsageError("loss_mask decides the labels, but keys leaves them out. Add 'labels'.")
+
+
+def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) -> None:
+    """A plain sample reads None for a column that it lacks, but a tensor cannot."""
+    for reader, own in zip(readers, keys, strict=True):
+        if set(own) != set(keys[0]):
+            raise UsageError(
+                f"Batches of {readers[0].store.location} would hold {options.quoted(keys[0])}, but "
+                f"those of {reader.store.location} {options.quoted(own)}.\n"
+                "Make them agree with columns=, or with the layout's keys=."
+            )
