@@ -57,6 +57,7 @@ typedef struct {
 #define BYTES_AHEAD 1024
 #define CACHE_LINE 64
 #define STRIDE 32
+#define WORTH_A_CALL 256
 
 static inline int is_inside(const Work *work, Segment segment) {
     if (segment.origin < 0 || segment.origin >= work->origin_count || segment.length < 0)
@@ -131,7 +132,12 @@ static ALWAYS_INLINE void fetch_ahead(const Work *work, int64_t number) {
             case U32: COPY(uint32_t, Out)                                                          \
             case I32: COPY(int32_t, Out)                                                           \
             case I64: COPY(int64_t, Out)                                                           \
-            case CONSTANT: WRITE(constant) break;                                                  \
+            case CONSTANT:                                                                         \
+                if (constant == 0 && segment.length >= WORTH_A_CALL)                               \
+                    memset(out, 0, (size_t)segment.length * sizeof *out);                          \
+                else                                                                               \
+                    WRITE(constant)                                                                \
+                break;                                                                             \
             case COUNT: WRITE((Out)i) break;                                                       \
             }                                                                                      \
             if (work->has_first && segment.length > 0)                                             \

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from shardfmt.batch.gather import gather
-from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 
 COUNT = None
 """The origin of 0, 1, 2 and so on, anew in each segment."""
@@ -25,7 +25,7 @@ Origin = Array | int | None
 Shape = tuple[int, int]
 
 # A few long samples, or a fixed length, can make batches hundreds of times the size of their data.
-_CELLS_AT_ONCE = 2**20
+_CELLS_AT_ONCE = 2**21
 
 
 def _load() -> ModuleType | None:
@@ -65,12 +65,13 @@ def tensors(
 def joined(values: Array, starts: Ints, lengths: Ints) -> Array:
     """`values[start : start + length]` for each pair, end to end, in new memory."""
     if compiled is None:
-        return gather(values, starts, lengths)
+        return gather([values], np.zeros_like(starts), starts, lengths)
     segments = np.zeros((len(starts), 3), np.int64)
     segments[:, 1], segments[:, 2] = starts, lengths
     bits = values.view(f"u{values.itemsize}")  # The kernel knows only integers.
-    out = next(tensors((bits,), segments, [(1, int(lengths.sum()))], bits.dtype))
-    return out[0].view(values.dtype)
+    out = np.empty(lengths.sum(), bits.dtype)
+    compiled.write_segments(out, (bits,), segments, 0, None)
+    return out.view(values.dtype)
 
 
 def holding(dtype: np.dtype[Any], *numbers: int) -> np.dtype[Any]:
@@ -105,31 +106,50 @@ def _with_numpy(
         raise IndexError("A segment lies outside its array.")
     firsts = np.unique(edges[1:] // _CELLS_AT_ONCE, return_index=True)[1]
     for start, stop in pairwise([*firsts.tolist(), len(shapes)]):
-        cells = _end_to_end(origins, segments[bounds[start] : bounds[stop]], first)
-        places = pairwise((edges[start : stop + 1] - edges[start]).tolist())
-        for (low, high), shape in zip(places, shapes[start:stop], strict=True):
-            yield cells[low:high].reshape(shape).astype(dtype)
+        some, cell_edges = segments[bounds[start] : bounds[stop]], edges[start : stop + 1]
+        cells, places, constants = _end_to_end(origins, some, first)
+        cell_edges = cell_edges - edges[start]
+        place_edges = places.searchsorted(cell_edges)
+        places -= cell_edges[:-1].repeat(np.diff(place_edges))
+        spans = zip(pairwise(cell_edges.tolist()), pairwise(place_edges.tolist()), strict=True)
+        for ((low, high), (since, until)), shape in zip(spans, shapes[start:stop], strict=True):
+            out = cells[low:high].astype(dtype)
+            if since < until:
+                out[places[since:until]] = constants[since:until]
+            yield out.reshape(shape)
 
 
-def _end_to_end(origins: tuple[Origin, ...], segments: Ints, first: int | None) -> Array:
-    """The segments end to end. What they need of each origin is first put in one array."""
-    numbers, starts, lengths = segments.T
+def _end_to_end(
+    origins: tuple[Origin, ...], segments: Ints, first: int | None
+) -> tuple[Array, Ints, Ints]:
+    """The segments in a type that holds their arrays, and where other values belong, and which.
+
+    Those are `first`, and constants such as -100 for which the type has no room. Widening all the
+    cells for their sake would take longer than putting them in afterwards.
+    """
+    numbers, starts, lengths = segments.T.copy()
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(origins):
         raise IndexError("A segment lies outside its array.")
-    dtype = narrowest(origins, int(lengths.max(initial=0)), first or 0)
-    parts, places, end = [np.zeros(0, dtype)], np.empty_like(starts), 0
-    for number in np.flatnonzero(np.bincount(numbers)).tolist():
-        origin, here = origins[number], np.flatnonzero(numbers == number)
-        places[here] = end
-        if isinstance(origin, np.ndarray):
-            parts.append(gather(origin, starts[here], lengths[here]))
-            places[here] += offsets_of(lengths[here])[:-1]
-        elif origin is COUNT:
-            parts.append(np.arange(lengths[here].max()))
-        else:
-            parts.append(np.full(lengths[here].max(), origin))
-        end += len(parts[-1])
-    cells = gather(np.concatenate(parts, dtype=dtype, casting="unsafe"), places, lengths)
+    longest = int(lengths.max(initial=0))
+    dtype = narrowest([each for each in origins if not isinstance(each, int)], longest)
+    arrays, late, late_values = [], np.zeros(len(origins), bool), np.zeros(len(origins), np.int64)
+    for number, origin in enumerate(origins):
+        here = numbers == number
+        if not isinstance(origin, np.ndarray):
+            starts[here] = 0
+            values = np.arange(longest) if origin is COUNT else np.full(longest, origin)
+            arrays.append(values.astype(dtype))
+            if origin is not COUNT and holding(dtype, origin) != dtype:
+                late[number], late_values[number] = True, origin
+        elif origin.dtype == dtype:
+            arrays.append(origin)
+        else:  # Only what is needed of it is widened.
+            arrays.append(gather([origin], 0 * starts[here], starts[here], lengths[here]))
+            arrays[-1], starts[here] = arrays[-1].astype(dtype), offsets_of(lengths[here])[:-1]
+    cells = gather(arrays, numbers, starts, lengths)
+
+    counts = np.where(late[numbers], lengths, (lengths > 0) & (first is not None))
+    places, values = ranges(offsets_of(lengths)[:-1], counts), late_values[numbers].repeat(counts)
     if first is not None:
-        cells[offsets_of(lengths)[:-1][lengths > 0]] = first
-    return cells
+        values[offsets_of(counts)[:-1][counts > 0]] = first
+    return cells, places, values

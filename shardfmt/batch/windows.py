@@ -74,7 +74,7 @@ class WindowFetcher:
         """Let go of the windows that no step after `step` needs, and start on the next one."""
         self._open = {slot: each for slot, each in self._open.items() if each.last_step > step}
         if not self._coming and (slot := next(self._slots, None)) is not None:
-            self._coming = self._start(slot)
+            self._coming = slot, self._thread.submit(self._load, slot)
 
     def close(self) -> None:
         self._activity.cancel()
@@ -86,12 +86,13 @@ class WindowFetcher:
 
     def _window(self, slot: int) -> _OpenWindow:
         while slot not in self._open:
-            loaded, future = self._coming = self._coming or self._start(next(self._slots))
-            self._open[loaded], self._coming = future.result(), None
+            if self._coming:
+                loaded, future = self._coming
+                self._open[loaded], self._coming = future.result(), None
+            else:  # There is nothing to do meanwhile, and this core's cache will have the data.
+                loaded = next(self._slots)
+                self._open[loaded] = self._activity.run(self._load, loaded)
         return self._open[slot]
-
-    def _start(self, slot: int) -> tuple[int, Future[_OpenWindow]]:
-        return slot, self._thread.submit(self._load, slot)
 
     def _load(self, number: int) -> _OpenWindow:
         slot = self._epoch.slot(number)

@@ -31,6 +31,12 @@ def ranges(starts: Array, lengths: Array) -> Ints:
     return numbers
 
 
+def divided(values: Ints, divisor: int) -> tuple[Ints, Ints]:
+    """`divmod`, several times as fast as NumPy's, which has a shortcut only for `//`."""
+    quotients = values // divisor
+    return quotients, values - quotients * divisor
+
+
 def to_numpy(array: pa.Array) -> Array:
     """Numbers as a NumPy array, which may share their memory. A null reads as zero."""
     # Not `array.to_numpy`: its first call imports pandas, which takes a third of a second.

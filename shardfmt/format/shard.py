@@ -163,6 +163,10 @@ def decode(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
 
 
 def _decompressed(data: bytes, raw_size: int, head: bytes) -> pa.Buffer:
+    if len(data) < _WORTHWHILE * raw_size:
+        data = _stored_frame(head) + data if head else data
+        return pa.decompress(data, len(head) + raw_size, codec="zstd")
+    # Copying such data behind its head would take as long as decompressing it.
     raw = pa.allocate_buffer(len(head) + raw_size)
     view = memoryview(raw).cast("B")
     view[: len(head)] = head

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Ints
+from shardfmt.format.arrays import Ints, divided
 from shardfmt.plan.blend import Blend
 from shardfmt.plan.deal import Deal, Tail
 from shardfmt.plan.lanes import Lanes
@@ -44,9 +44,8 @@ class Share:
     def steps_of(self, positions: Ints) -> Ints:
         """The step at which this worker needs each row; -1 for never."""
         steps = self.deal.steps_of(self.rank, self.lanes.turns_of(positions))
-        return np.where(
-            (steps >= self.first) & ((steps - self.first) % self.stride == 0), steps, -1
-        )
+        is_ours = (steps >= self.first) & (divided(steps - self.first, self.stride)[1] == 0)
+        return np.where(is_ours, steps, -1)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from shardfmt.format.arrays import Flags, Ints
+from shardfmt.format.arrays import Flags, Ints, divided
 
 Tail = Literal["pad", "fill", "drop"]
 
@@ -60,13 +60,15 @@ class Deal:
         rows = np.arange(min(self.batch_size, self.rows_per_rank))
         turns = first + rows * self.ranks
         filler = turns >= high
+        if not filler.any():  # So no batch is short, either.
+            return turns.ravel(), filler.ravel()
         turns = np.where(filler, np.where(first < high, first, self.stop - 1), turns)
         present = rows < self.sizes(steps)[:, None]
         return turns[present], filler[present]
 
     def steps_of(self, rank: int, turns: Ints) -> Ints:
         """The step at which a rank needs each turn, as a row or for filler; -1 for never."""
-        ours = (turns % self.ranks == rank) & (turns >= self.start) & (turns < self.end)
+        ours = (divided(turns, self.ranks)[1] == rank) & (turns >= self.start) & (turns < self.end)
         if self.steps and (rank - self._last_start) % self.ranks >= self.end - self._last_start:
             ours |= turns == self.stop - 1
         steps = (turns - self.start) // (self.ranks * self.batch_size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardfmt.format.arrays import Ints, offsets_of
+from shardfmt.format.arrays import Ints, divided, offsets_of
 
 Progress = tuple[tuple[int, int], ...]
 """For each way in which an epoch has been cut so far: its lanes, and the rows taken from them."""
@@ -34,7 +34,7 @@ class Lanes:
         return (*self._before, (self.count, taken)) if taken else self._before
 
     def positions(self, turns: Ints) -> Ints:
-        offsets, lanes = np.divmod(turns, self.count)
+        offsets, lanes = divided(turns, self.count)
         positions: Ints = self._starts[lanes] + offsets
         for stage in reversed(self._stages):
             positions = stage.before(positions)

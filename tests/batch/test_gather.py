@@ -21,9 +21,11 @@ def test_gathering_equals_joining_slices(dtype, size, shares, buffer_bits):
     starts, stops = np.sort(np.array(shares).reshape(-1, 2) * size).astype(np.int64).T
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "_BUFFER_BITS", buffer_bits)
-        found = gather(values, starts, stops - starts)
+        found = gather([values, values.copy()], starts % 2, starts, stops - starts)
         if size:
-            module._views(values, starts, stops - starts).validate(full=True)
+            module._views([values, values.copy()], starts % 2, starts, stops - starts).validate(
+                full=True
+            )
     assert found.dtype == dtype
     assert found.tobytes() == kernel.joined(values, starts, stops - starts).tobytes()
     assert found.tolist() == [v for a, b in zip(starts, stops, strict=True) for v in values[a:b]]
@@ -32,7 +34,7 @@ def test_gathering_equals_joining_slices(dtype, size, shares, buffer_bits):
 @pytest.mark.parametrize(("start", "length"), [(-1, 20), (90, 20), (5, -1)])
 def test_a_stretch_outside_the_array_is_refused(start, length):
     with pytest.raises(IndexError):
-        gather(np.arange(100), np.array([start]), np.array([length]))
+        gather([np.arange(100)], np.array([0]), np.array([start]), np.array([length]))
 
 
 @given(st.lists(st.none() | st.lists(st.none() | st.integers(0, 9)), min_size=2), st.randoms())
