@@ -23,7 +23,7 @@ class PlainAssembler(Assembler):
     are decoded, while they are in the CPU's cache, and only references are shuffled.
     """
 
-    most_rows = 2048
+    most_rows = 8192
 
     def __init__(
         self, readers: Sequence[Reader], columns: tuple[str, ...] | None, is_mix: bool

@@ -44,7 +44,7 @@ class TokenAssembler(Assembler):
     A subclass says which keys there are, how wide a batch is, and what its padding holds.
     """
 
-    most_rows = 8192
+    most_rows = 16384
     shares_rows: bool
     """Whether samples share a row. No mask then hides padding, and no piece's first token follows
     from the token before it."""
