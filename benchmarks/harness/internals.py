@@ -15,7 +15,7 @@ from shardfmt import StreamingDataset, Writer
 from shardfmt.format import manifest as manifests
 from shardfmt.format import shard as shards
 from shardfmt.format.checksums import digest
-from shardfmt.format.tables import Table, concat_tables, encode_table
+from shardfmt.format.tables import IndexTable, concat_tables, encode_table
 from shardfmt.options import byte_size
 from shardfmt.plan.state import Position
 from shardfmt.read.opening import open_reader
@@ -60,7 +60,7 @@ def write_without_shards(
     The samples' lengths are drawn from `lengths`. After `variety` files of them, the files repeat.
     """
     template, random = _template(out), np.random.RandomState(0)
-    made: dict[tuple[int, int], tuple[manifests.Lengths, Table]] = {}
+    made: dict[tuple[int, int], tuple[manifests.Lengths, IndexTable]] = {}
     parts, longest = [], 0
     for number, start in enumerate(range(0, samples, _SAMPLES_A_FILE)):
         size = min(_SAMPLES_A_FILE, samples - start)
@@ -105,7 +105,7 @@ def _template(out: Path) -> manifests.Manifest:
     return manifest
 
 
-def _runs(lengths: np.ndarray) -> Table:
+def _runs(lengths: np.ndarray) -> IndexTable:
     sizes = lengths.astype(np.int64) * _BYTES_A_TOKEN + _BYTES_A_SAMPLE
     firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // shards.RUN_SIZE, prepend=-1))
     return {
@@ -116,7 +116,7 @@ def _runs(lengths: np.ndarray) -> Table:
 
 
 def _shards(
-    template: manifests.Shard, runs: Table, runs_a_shard: int, random: np.random.RandomState
+    template: manifests.Shard, runs: IndexTable, runs_a_shard: int, random: np.random.RandomState
 ) -> list[manifests.Shard]:
     firsts = np.arange(0, len(runs["size"]), runs_a_shard)
     sizes, samples = (np.add.reduceat(runs[name], firsts).tolist() for name in ("size", "samples"))
@@ -134,7 +134,7 @@ def _shards(
     ]
 
 
-def _put(out: Path, table: Table) -> str:
+def _put(out: Path, table: IndexTable) -> str:
     data = encode_table(table)
     (out / manifests.index_file(digest(data))).write_bytes(data)
     return digest(data)

@@ -137,13 +137,13 @@ class Statements:
             restarts = (positions[1:] < positions[:-1]) | (positions[1:] == 0)
             found.append(1 + np.flatnonzero(restarts))
         found += [self._stated_ends(name, *stated) for name, stated in lists.items()]
-        starts: Ints = np.unique(np.concatenate(found))
+        starts = np.unique(np.concatenate(found))
         starts = starts[self.offsets[self.offsets.searchsorted(starts)] != starts]
         if (padding := self.per_token.get(PADDING)) is not None:
             starts = starts[padding[starts] != 0]
             if not attends_to_padding:
                 starts = starts[padding[starts - 1] != 0]
-        return starts
+        return np.asarray(starts)
 
     def _stated_ends(self, name: str, counts: Ints, values: Array) -> Ints:
         """Where the sequences end that a list of lengths or of offsets describes."""

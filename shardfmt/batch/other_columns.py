@@ -65,7 +65,8 @@ class OtherColumns:
     def of(self, grid: Grid, layout: Pad) -> Columns:
         if not self._schema.others:
             return {}
-        pieces, columns = ByHeld(grid.held, grid.pieces), {}
+        columns: Columns = {}
+        pieces = ByHeld(grid.held, grid.pieces)
         structs = [held.values_of(each[:, SAMPLE]) for held, each in pieces.parts]
         for name in self._schema.others:
             parts = zip(pieces.parts, structs, strict=True)

@@ -24,32 +24,32 @@ def inspect(
     from shardfmt.read.description import describe_dataset
 
     data = open_dataset(folder, split=split, version=version)
-    about = describe_dataset(data._reader)
+    found = describe_dataset(data._reader)
     if duplicates:
-        about["duplicates"] = data._ids.duplicates()
+        found["duplicates"] = data._ids.duplicates()
     if as_json:
-        print(json.dumps(about, indent=2))
+        print(json.dumps(found, indent=2))
         return
     rows = [
-        ("Version", about["version"]),
-        ("Samples", f"{about['samples']:,}"),
-        ("Shards", f"{about['shards']:,}"),
-        ("Stored", f"{size(about['stored_bytes'])} ({size(about['raw_bytes'])} uncompressed)"),
-        ("Fingerprint", about["fingerprint"]),
+        ("Version", found["version"]),
+        ("Samples", f"{found['samples']:,}"),
+        ("Shards", f"{found['shards']:,}"),
+        ("Stored", f"{size(found['stored_bytes'])} ({size(found['raw_bytes'])} uncompressed)"),
+        ("Fingerprint", found["fingerprint"]),
     ]
-    if tokenizer := about["tokenizer"]:
+    if tokenizer := found["tokenizer"]:
         text = "{name} ({vocab_size:,} ids, end token {eos_id}, pad token {pad_id})"
         rows.append(("Tokeniser", text.format(**tokenizer)))
-    if trained := about.get("trained"):
+    if trained := found.get("trained"):
         about = "" if trained["exact"] else "about "
         rows.append(("Trained", f"{about}{trained['share']:.1%} of the chats' tokens"))
-    if repeats := about.get("duplicates"):
+    if repeats := found.get("duplicates"):
         text = f"{counted(repeats['samples'], 'sample')}, repeating {counted(repeats['ids'], 'id')}"
         rows.append(("Duplicates", text if repeats["samples"] else "none"))
     say_table(rows)
     say("\nColumns")
-    say_table(list(about["columns"].items()), "  ")
-    for name, lengths in about["lengths"].items():
+    say_table(list(found["columns"].items()), "  ")
+    for name, lengths in found["lengths"].items():
         _show_lengths(name, lengths)
 
 

@@ -9,7 +9,6 @@ import zstandard
 from shardfmt.format import arrays
 
 IndexTable = dict[str, arrays.Array]
-Table = IndexTable
 
 MAX_TABLE_SIZE = 2**31
 """Before compression. The lengths of the largest shard's samples take less."""

@@ -9,7 +9,7 @@ from shardfmt.format import types
 from shardfmt.format.checksums import digest
 from shardfmt.format.manifest import Lengths, ListColumn, Manifest, index_file
 from shardfmt.format.shard import EncodedShard
-from shardfmt.format.tables import Table, concat_tables, encode_table
+from shardfmt.format.tables import IndexTable, concat_tables, encode_table
 from shardfmt.read.reader import Reader
 from shardfmt.write.target import Target
 
@@ -24,8 +24,8 @@ class IndexWriter:
         self.runs: list[str] = []
         self.lengths: list[Lengths] = []
         self._target = target
-        self._runs: list[tuple[int, Table]] = []
-        self._lengths: list[tuple[int, Table]] = []
+        self._runs: list[tuple[int, IndexTable]] = []
+        self._lengths: list[tuple[int, IndexTable]] = []
         self._run_count = self._sample_count = 0
         self._tokens, self._longest = Counter[str](), Counter[str]()
         self._null_items: set[str] = set()
@@ -78,7 +78,7 @@ def with_few_run_files(manifest: Manifest, target: Target) -> Manifest:
     return msgspec.structs.replace(manifest, runs=[_put(target, table)])
 
 
-def _put(target: Target, table: Table) -> str:
+def _put(target: Target, table: IndexTable) -> str:
     data = encode_table(table)
     name = digest(data)
     target.put(index_file(name), data)

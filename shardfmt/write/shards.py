@@ -55,7 +55,7 @@ class ShardWriter:
         sizes = arrays.value_sizes(samples)
         if sizes.max(initial=0) > shard.MAX_SAMPLE_SIZE:
             raise RecordError(shard.TOO_LARGE, int(sizes.argmax()))
-        # The types of an empty batch come from no value, so they count only until there is a sample.
+        # An empty batch's types come from no value, so they count only until there is a sample.
         if len(samples) and not self._has_samples:
             self.kind, self._has_samples = pa.struct([]), True
         if len(samples) or not self._has_samples:

@@ -3,8 +3,8 @@ import pytest
 
 from shardfmt import Pack, Pad
 from shardfmt.plan import packing, windows
-from shardfmt.plan.rules import rules_of
 from shardfmt.plan.randomness import random_for
+from shardfmt.plan.rules import rules_of
 
 
 def one_by_one_best_fit(lengths, width):
