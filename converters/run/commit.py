@@ -81,7 +81,7 @@ class Commit:
         self._output.finish(
             self._kind if self.samples else self._kind_if_empty,
             recipe.made_with() | {history.KEY: msgspec.to_builtins([made])},
-            recipe.tokenizing.facts if recipe.tokenizing else None,
+            recipe.tokenizing.tokenizer if recipe.tokenizing else None,
             self._logical,
         )
         return made

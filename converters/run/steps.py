@@ -62,7 +62,7 @@ class Passed(NamedTuple):
 
 def token_columns(tokenizing: Tokenizing | None) -> set[str]:
     """The columns that tokenising makes."""
-    return {tokenizing.facts.column, LOSS_MASK} if tokenizing else set()
+    return {tokenizing.tokenizer.column, LOSS_MASK} if tokenizing else set()
 
 
 class Steps:

@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
     """Each with its sample's row."""
 
 
-class Content(Protocol):
+class FieldContent(Protocol):
     @property
     def consumed(self) -> list[str]:
         """The fields that the tokens replace. The first must be there."""

@@ -19,21 +19,21 @@ _CONTEXT = 4
 class Decoder:
     """Turns ids into text with the tokeniser that made a dataset."""
 
-    def __init__(self, facts: Tokenizer | None, name: str | None) -> None:
-        """`facts` are the manifest's, and `name` is the user's choice of tokeniser."""
-        self.column = facts.column if facts else COLUMN
+    def __init__(self, recorded: Tokenizer | None, name: str | None) -> None:
+        """`recorded` is the manifest's, and `name` is the user's choice of tokeniser."""
+        self.column = recorded.column if recorded else COLUMN
         if name is not None:
             vocabulary = Vocabulary.load(name)
-        elif facts is None:
+        elif recorded is None:
             raise UsageError(f"The dataset names no tokeniser.\n{_ADVICE}")
         else:
             try:
-                vocabulary = Vocabulary.load(facts.name)
+                vocabulary = Vocabulary.load(recorded.name)
             except UsageError as error:
                 raise UsageError(f"{str(error).splitlines()[0]}\n{_ADVICE}") from None
-        if facts and vocabulary.fingerprint() != facts.fingerprint:
+        if recorded and vocabulary.fingerprint() != recorded.fingerprint:
             raise UsageError(
-                f"{name or facts.name} has another vocabulary than the {facts.name} that the "
+                f"{name or recorded.name} has another vocabulary than the {recorded.name} that the "
                 f"dataset was tokenised with.\n{_ADVICE}"
             )
         self._encoder = vocabulary.encoder

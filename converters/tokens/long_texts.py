@@ -26,7 +26,7 @@ _TRIES = 32
 _WORD_END = re.compile(rb"(?<=[0-9A-Za-z\x80-\xff])[ \n]")
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A stretch of a text's bytes that can be encoded alone."""
 
     start: int
@@ -69,10 +69,10 @@ def _check_count(tokens: int, row: int) -> None:
         )
 
 
-def pieces_of(encoder: Encoder, utf8: memoryview, row: int) -> Iterator[Piece]:
+def pieces_of(encoder: Encoder, utf8: memoryview, row: int) -> Iterator[TextPiece]:
     """A text's pieces. Each grows until it can be cut."""
     if len(utf8) <= _PIECE_SIZE:
-        yield Piece(0, len(utf8), 0, np.zeros(0, np.uint32))
+        yield TextPiece(0, len(utf8), 0, np.zeros(0, np.uint32))
         return
 
     def ids_of(start: int, stop: int) -> Array:
@@ -89,12 +89,12 @@ def pieces_of(encoder: Encoder, utf8: memoryview, row: int) -> Iterator[Piece]:
             # A run such as "aaaa" is cut into tokens from its start, which may be far away.
             if np.array_equal(ids[-2:], context[-2:]):
                 _check_count(count := count + len(ids) - skipped, row)
-                yield Piece(start, cut, skipped, ids[skipped:])
+                yield TextPiece(start, cut, skipped, ids[skipped:])
                 start, skipped = first, len(context)
             break
     ids = ids_of(start, len(utf8))[skipped:]
     _check_count(count + len(ids), row)
-    yield Piece(start, len(utf8), skipped, ids)
+    yield TextPiece(start, len(utf8), skipped, ids)
 
 
 def _cuts_near(utf8: memoryview, near: int) -> Iterator[int]:

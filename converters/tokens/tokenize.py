@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding, Note
 from shardfmt.converters.options import Options
-from shardfmt.converters.tokens.content import Content, Originals, stored_form
+from shardfmt.converters.tokens.content import FieldContent, Originals, stored_form
 from shardfmt.converters.tokens.texts import Texts
 from shardfmt.converters.tokens.vocabulary import COLUMN, Vocabulary
 from shardfmt.errors import RecordError, UsageError
@@ -20,7 +20,7 @@ from shardfmt.format.manifest import Tokenizer
 from shardfmt.options import quoted
 
 # Manifests hold digests of these names and their values, in this order.
-_STORED_FACTS = ("name", "fingerprint", "column", "vocab_size", "eos_id", "pad_id")
+_STORED_FIELDS = ("name", "fingerprint", "column", "vocab_size", "eos_id", "pad_id")
 
 _UNKNOWN_TOKEN = Finding(
     "with text that became the tokeniser's unknown token",
@@ -37,9 +37,9 @@ _WRONG_SHORTCUT = Finding(
 class Tokenizing:
     """All that a worker needs to tokenise, without `transformers` or the network."""
 
-    facts: Tokenizer
+    tokenizer: Tokenizer
     vocabulary: Vocabulary
-    content: Content
+    content: FieldContent
     keep_text: bool
 
     @property
@@ -54,18 +54,18 @@ class Tokenizing:
 
     @property
     def made_with(self) -> dict[str, Any]:
-        """What the manifest records, beside `facts`."""
+        """What the manifest records, beside `tokenizer`."""
         return self.content.made_with
 
     @property
     def identity(self) -> str:
         """A digest of all that decides the tokens. Manifests hold it, so its form is fixed."""
-        facts = stored_form(
+        tokenizer = stored_form(
             "Tokenizer",
-            {name: getattr(self.facts, name) for name in _STORED_FACTS},
+            {name: getattr(self.tokenizer, name) for name in _STORED_FIELDS},
             split_special_tokens=self.vocabulary.splits_specials or None,
         )
-        parts = facts, repr(self.vocabulary.definition), self.content.stored_form
+        parts = tokenizer, repr(self.vocabulary.definition), self.content.stored_form
         return digest(f"({', '.join(parts)}, {self.keep_text!r})".encode())
 
     def apply(
@@ -136,13 +136,13 @@ def load_tokenizing(options: Options) -> Tokenizing | None:
     if options.chat_field is not None and importlib.util.find_spec("jinja2") is None:
         raise UsageError("Chat templates need jinja2.\nRun `pip install jinja2`.")
     vocabulary = Vocabulary.load(options.tokenizer)
-    facts = vocabulary.facts(options.eos_token, options.pad_token)
-    content: Content
+    tokenizer = vocabulary.for_manifest(options.eos_token, options.pad_token)
+    content: FieldContent
     if options.chat_field is None:
         name = "text" if options.text_field is None else options.text_field
-        content = Texts.of(name, options, vocabulary, facts.eos_id)
+        content = Texts.of(name, options, vocabulary, tokenizer.eos_id)
     else:
         from shardfmt.converters.tokens.chat.chats import Chats  # It imports jinja2.
 
-        content = Chats.of(options.chat_field, options, vocabulary, facts.eos_id)
-    return Tokenizing(facts, vocabulary, content, options.keep_text)
+        content = Chats.of(options.chat_field, options, vocabulary, tokenizer.eos_id)
+    return Tokenizing(tokenizer, vocabulary, content, options.keep_text)

@@ -81,7 +81,7 @@ class Vocabulary:
         ids = encoder.ids
         return digest(json.dumps({token: ids[token] for token in sorted(ids)}).encode())
 
-    def facts(self, eos: str | int | None, pad: str | int | None) -> Tokenizer:
+    def for_manifest(self, eos: str | int | None, pad: str | int | None) -> Tokenizer:
         """`eos` and `pad` are the user's choices, in place of the tokeniser's own."""
         ids = {chr(code): code for code in range(128)} | {"": BYTES_PAD}
         if isinstance(encoder := self.encoder, Encoder):

@@ -149,9 +149,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         def stand_in(dataset: Any) -> Any:
             if not (self._is_trl and isinstance(dataset, RankDataset)):
                 return dataset
-            from shardfmt.integrations.trl import StandIn
+            from shardfmt.integrations.trl import TrlStandIn
 
-            return StandIn(dataset)
+            return TrlStandIn(dataset)
 
         return _each_dataset(stand_in, argument)
 

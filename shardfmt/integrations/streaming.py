@@ -10,7 +10,7 @@ from shardfmt.batch.cursor import Cursor
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers, streams
 from shardfmt.integrations.autodetect.lightning import SamplerEpoch, join_lightning
-from shardfmt.integrations.autodetect.sharing import Order, calling_loader
+from shardfmt.integrations.autodetect.sharing import SampleOrder, calling_loader
 from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.view import MapView
 from shardfmt.models.collator_check import checked_collator
@@ -57,12 +57,12 @@ class StreamingDataset(RankDataset):
         streams.refuse_sharing_again(self._ranks.resolve()[1])
         return super().__iter__()
 
-    def _order_in(self, loader: Any) -> Order:
+    def _order_in(self, loader: Any) -> SampleOrder:
         """A torch loader with another batch size cuts each of its workers' rows anew."""
         others = {"processes": callers.trainer().args.world_size}
         if loader.batch_size != self._cluster.batch_size:
             others |= {"trainer's batch size": loader.batch_size, "workers": loader.num_workers}
-        return Order(self._share(Position()), others)
+        return SampleOrder(self._share(Position()), others)
 
 
 class StreamingDataLoader(BatchLoader):
@@ -99,7 +99,7 @@ class StreamingDataLoader(BatchLoader):
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
         # Both trainers ask before each run.
-        order = partial(Order, self._dataset._share(Position()), {})
+        order = partial(SampleOrder, self._dataset._share(Position()), {})
         guard_trainer(self, self._dataset, order)
         join_lightning(self)
         return super().__len__()

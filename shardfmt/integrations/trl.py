@@ -23,7 +23,7 @@ _KEEPS_BOUNDS = (1, 20)
 """From this release on, TRL's collator gives packed rows their bounds, and no mask of ones."""
 
 
-class StandIn(datasets.Dataset):  # type: ignore[misc]
+class TrlStandIn(datasets.Dataset):  # type: ignore[misc]
     """Takes a stream past the checks of TRL's constructor, for `TrainerMixin`."""
 
     def __init__(self, stream: RankDataset) -> None:

@@ -51,6 +51,8 @@ class Recent(Generic[_Value]):
 
 
 class Blocks:
+    """Random access to one dataset. It keeps up to `limit` bytes of decoded blocks."""
+
     def __init__(self, reader: Reader, limit: int) -> None:
         self._reader = reader
         self._tables, self._blocks = Recent[Spans](_KEPT_TABLES), Recent[pa.Table](limit)

@@ -129,8 +129,8 @@ class Cache:
             for file in listing:
                 if _ENTRY.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):
-                        facts = file.stat()
-                        entries.append((facts.st_mtime, _pages(facts.st_size), file.path))
+                        status = file.stat()
+                        entries.append((status.st_mtime, _pages(status.st_size), file.path))
         return entries
 
     def _clear(self) -> None:

@@ -58,8 +58,8 @@ class LocalStore(Store):
 
     def modified(self, name: str) -> float:
         with _explained("read", self.locate(name)):
-            facts = (self._root / name).stat()
-        return max(facts.st_mtime, facts.st_ctime)  # A copy or a move may keep the first.
+            status = (self._root / name).stat()
+        return max(status.st_mtime, status.st_ctime)  # A copy or a move may keep the first.
 
     def entries(self) -> Iterator[Entry]:
         if os.path.isfile(self._root):
@@ -79,11 +79,13 @@ class LocalStore(Store):
                 continue
             for file in map(path.joinpath, names):
                 try:
-                    facts = file.lstat()
+                    status = file.lstat()
                 except OSError as error:
                     refuse(error)
                     continue
-                yield Entry(file.relative_to(self._root).as_posix(), facts.st_size, facts.st_mtime)
+                yield Entry(
+                    file.relative_to(self._root).as_posix(), status.st_size, status.st_mtime
+                )
 
     def put(self, name: str, data: bytes) -> None:
         with self._drafted(data) as draft:

@@ -96,11 +96,11 @@ class Members:
 @functools.cache
 def _machine() -> str:
     """The same for processes that can see each other's ids, which containers cannot."""
-    facts = [socket.gethostname()]
+    names = [socket.gethostname()]
     with suppress(OSError):
-        facts.append(os.readlink("/proc/self/ns/pid"))
-        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-    return digest(ascii(facts).encode())[:16]
+        names.append(os.readlink("/proc/self/ns/pid"))
+        names.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return digest(ascii(names).encode())[:16]
 
 
 def _has_ended(process: int) -> bool:

@@ -162,13 +162,13 @@ def group_of(
 
 def _launcher_attempt() -> str:
     """What torchrun and Slurm say of this run and restart. It is the same on all ranks."""
-    get, facts = os.environ.get, []
+    get, names = os.environ.get, []
     if array := get(
         "SLURM_ARRAY_JOB_ID"
     ):  # Its tasks are jobs of their own, with their own restarts.
-        facts.append(f"slurm-{array}")
+        names.append(f"slurm-{array}")
     elif job := get("SLURM_JOB_ID"):
-        facts.append(f"slurm-{job}.{get('SLURM_STEP_ID', '')}-{get('SLURM_RESTART_COUNT', '0')}")
+        names.append(f"slurm-{job}.{get('SLURM_STEP_ID', '')}-{get('SLURM_RESTART_COUNT', '0')}")
     if run := get("TORCHELASTIC_RUN_ID"):
-        facts.append(f"torchrun-{run}-{get('TORCHELASTIC_RESTART_COUNT', '0')}")
-    return "+".join(facts)
+        names.append(f"torchrun-{run}-{get('TORCHELASTIC_RESTART_COUNT', '0')}")
+    return "+".join(names)

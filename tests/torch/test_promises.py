@@ -9,9 +9,17 @@ import pytest
 from torch.utils.data import DataLoader
 
 from shardfmt import Pack, Pad, StreamingDataset
+from shardfmt.batch import kernel
 from tests.support import loader, plain, write_tokens
 
 WIDTH = 12
+
+
+@pytest.fixture(autouse=True)
+def numpy_for_some_seeds(seed, monkeypatch):
+    """Each layout meets both kernels, as the layouts take turns by sixes."""
+    if seed // 6 % 2:
+        monkeypatch.setattr(kernel, "compiled", None)
 
 
 @dataclass

@@ -50,7 +50,7 @@ def _sources(content: Content, options: Options) -> list[Source]:
     def find(shard: MdsShard) -> Source:
         file, codec = _stored_file(folder, shard)
         identity = listing.identity and file.identity and f"{listing.identity} {file.identity}"
-        return _Shard(replace(file, identity=identity), shard, codec, options.skip_bad_rows)
+        return _MdsShard(replace(file, identity=identity), shard, codec, options.skip_bad_rows)
 
     found = list(map_ahead(find, index.read_index(listing), folder.is_remote))
     return found or [TableSource(pa.table({}))]
@@ -100,7 +100,7 @@ class _Checked:
 
 
 @dataclass(frozen=True)
-class _Shard(FileSource):
+class _MdsShard(FileSource):
     """It is read in one piece, since its compression and its hash cover the whole file."""
 
     shard: MdsShard

@@ -15,7 +15,7 @@ from shardfmt.converters.findings import Finding
 from shardfmt.converters.options import Options
 from shardfmt.converters.tokens.chat.mask import masked_tokens
 from shardfmt.converters.tokens.chat.record import FIELDS, Record, read_record
-from shardfmt.converters.tokens.chat.renderer import Renderer, Written
+from shardfmt.converters.tokens.chat.renderer import RenderedChat, Renderer
 from shardfmt.converters.tokens.chat.sources import find_sources
 from shardfmt.converters.tokens.chat.template import Template, variables_of
 from shardfmt.converters.tokens.chat.turns import as_written
@@ -62,7 +62,7 @@ def _renderer(
 
 @dataclass(frozen=True)
 class Chats:
-    """The content of a dataset of chats. See `Content`."""
+    """The content of a dataset of chats. See `FieldContent`."""
 
     chat_field: str
     train_on: str
@@ -175,7 +175,7 @@ class Chats:
         rows = zip(*(as_written(fields[name]) for name in names), strict=True)
         return (dict(zip(names, row, strict=True)) for row in rows)
 
-    def _write(self, record: Record, variables_json: str) -> Written:
+    def _write(self, record: Record, variables_json: str) -> RenderedChat:
         chat = record.chat
         name = "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
         if record.variables:
@@ -202,7 +202,7 @@ class Chats:
         return any(token in text for token in self.specials)
 
     def _with_ends(
-        self, tokens: Tokens, mask: Flags | None, chats: list[Written]
+        self, tokens: Tokens, mask: Flags | None, chats: list[RenderedChat]
     ) -> tuple[Tokens, Flags | None]:
         before, after = [], []
         if self.bos_id is not None and self.add_bos:

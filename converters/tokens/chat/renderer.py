@@ -57,7 +57,7 @@ _NO_EARLIER_STOP = Finding(
 )
 
 
-class Written(NamedTuple):
+class RenderedChat(NamedTuple):
     """A chat as the model will see it."""
 
     text: str
@@ -68,7 +68,7 @@ class Written(NamedTuple):
     """Whether it ends with a trained reply that no stop token follows."""
 
 
-class _Plan(NamedTuple):
+class _RenderPlan(NamedTuple):
     """How to write the chats that share a stand-in."""
 
     form: Form
@@ -89,10 +89,10 @@ class Renderer:
     def __init__(self, template: Template, specials: tuple[str, ...], trains_on_all: bool) -> None:
         self._template, self._trains_on_all = template, trains_on_all
         self._finder = SpanFinder(template, specials)
-        self._plans: dict[str, _Plan] = {}
+        self._plans: dict[str, _RenderPlan] = {}
         self._mentions = functools.lru_cache(256)(self._source_mentions)
 
-    def render(self, chat: Chat) -> Written:
+    def render(self, chat: Chat) -> RenderedChat:
         """Raises `RecordError`, with a message that follows the chat field's name."""
         findings: set[Finding] = set()
         off = switched_off(chat.turns, findings)
@@ -121,7 +121,7 @@ class Renderer:
 
     def _write(
         self, chat: Chat, stand_in: StandIn, off: set[int], findings: set[Finding]
-    ) -> Written:
+    ) -> RenderedChat:
         plan = self._plan_for(stand_in)
         chat = plan.form.of(chat)
         rendered = self._template.render(chat)
@@ -139,10 +139,15 @@ class Renderer:
                 lacks_stop = unended.pop()
             if plan.way and any(unended):
                 findings.add(_NO_EARLIER_STOP)
-        return Written(text, spans, findings, lacks_stop)
+        return RenderedChat(text, spans, findings, lacks_stop)
 
     def _trained(
-        self, plan: _Plan, chat: Chat, rendered: Rendered, off: set[int], findings: set[Finding]
+        self,
+        plan: _RenderPlan,
+        chat: Chat,
+        rendered: Rendered,
+        off: set[int],
+        findings: set[Finding],
     ) -> list[Span]:
         if plan.way is None:
             return []
@@ -162,7 +167,7 @@ class Renderer:
         held = zip(spans, plan.speakers, strict=True)
         return [span for span, turns in held if turns and not turns & off]
 
-    def _plan_for(self, stand_in: StandIn) -> _Plan:
+    def _plan_for(self, stand_in: StandIn) -> _RenderPlan:
         key = digest(repr(stand_in.chat).encode())
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
@@ -170,7 +175,7 @@ class Renderer:
             self._plans[key] = self._plan(best_fit(self._template, stand_in))
         return self._plans[key]
 
-    def _plan(self, fit: Fit) -> _Plan:
+    def _plan(self, fit: Fit) -> _RenderPlan:
         turns, stand_in = fit.chat.turns, fit.stand_in
         findings = {LEFT_OUT[stand_in.passages[number].kind] for number in fit.lost}
         if fit.garbled:
@@ -180,7 +185,7 @@ class Renderer:
         if fit.form.content and any(map(_says_object, stand_in.chat.turns)):
             findings.add(_OBJECT_AS_JSON)
         if self._trains_on_all:
-            return _Plan(fit.form, fit.lost, findings, None, [], {})
+            return _RenderPlan(fit.form, fit.lost, findings, None, [], {})
         if not all(role_of(turn) or self._mentions(turn["role"]) for turn in turns):
             findings.add(_UNKNOWN_ROLE)
         way = self._finder.way_for(fit)
@@ -196,7 +201,7 @@ class Renderer:
             if not its_turns and id(span.turn) in numbers:  # An empty reply has no marker.
                 its_turns.add(numbers[id(span.turn)])
         preambles = {} if fit.rendered.tagged else preambles_of(self._template, way, fit, spans)
-        return _Plan(fit.form, fit.lost, findings, way, speakers, preambles)
+        return _RenderPlan(fit.form, fit.lost, findings, way, speakers, preambles)
 
 
 def _says_object(turn: Turn) -> bool:

@@ -28,7 +28,7 @@ class Sharing:
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     """What decides, besides the dataset and the epoch, which rows a loader's first batches hold."""
 
     share: Share

@@ -9,7 +9,7 @@ import torch
 
 from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.releases import warn_if_untested
-from shardfmt.integrations.autodetect.sharing import Order
+from shardfmt.integrations.autodetect.sharing import SampleOrder
 from shardfmt.integrations.prepared import refuse_split_rows
 from shardfmt.models.bounds import keep_samples_apart
 from shardfmt.models.collator_check import CheckedCollator, object_to
@@ -28,7 +28,7 @@ def check_collator(loader: Any, layout: Layout, is_strict: bool) -> None:
 
 
 def guard_trainer(
-    loader: Any, dataset: RankDataset, order: Callable[[], Order], is_strict: bool = False
+    loader: Any, dataset: RankDataset, order: Callable[[], SampleOrder], is_strict: bool = False
 ) -> None:
     """Once for each loader that a Trainer is about to train on or to evaluate.
 

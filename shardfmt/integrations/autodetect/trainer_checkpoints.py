@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers
-from shardfmt.integrations.autodetect.sharing import Order
+from shardfmt.integrations.autodetect.sharing import SampleOrder
 from shardfmt.integrations.trainer_state import read_entry, write_entry
 from shardfmt.models.bounds import keep_samples_apart
 from shardfmt.plan import state as states
@@ -26,11 +26,11 @@ from shardfmt.torch.dataset import RankDataset
 class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
     """Guards the training on one loader. It does nothing in a later run on another."""
 
-    def __init__(self, loader: Any, dataset: RankDataset, order: Callable[[], Order]) -> None:
+    def __init__(self, loader: Any, dataset: RankDataset, order: Callable[[], SampleOrder]) -> None:
         self._loader, self._find_order = loader, order
         self._pipeline, self._lanes = dataset._pipeline, dataset._cluster.lanes
         self._hooks = ExitStack()
-        self._order: Order | None = None
+        self._order: SampleOrder | None = None
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any, train_dataloader: Any, **_: Any

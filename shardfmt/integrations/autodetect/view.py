@@ -14,7 +14,12 @@ from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.evaluation import keep_filler_out
 from shardfmt.integrations.autodetect.filler import treat_filler
 from shardfmt.integrations.autodetect.releases import warn_if_untested
-from shardfmt.integrations.autodetect.sharing import Order, Sharing, calling_loader, sharing_of
+from shardfmt.integrations.autodetect.sharing import (
+    SampleOrder,
+    Sharing,
+    calling_loader,
+    sharing_of,
+)
 from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.wrapped_view import WrappedUse
 from shardfmt.plan.numbering import Numbering
@@ -79,7 +84,7 @@ class MapView(RowView):
             _check_fixed_sampler(numbering, sharing)
         return numbering
 
-    def _order(self, sharing: Sharing | None) -> Order:
+    def _order(self, sharing: Sharing | None) -> SampleOrder:
         others: dict[str, Any] = {}
         if sharing is None or sharing.sampler != "sequential":
             args = callers.trainer().args
@@ -88,7 +93,7 @@ class MapView(RowView):
                 "sampler's seeds": [args.seed, args.data_seed],
                 "sampler's batch size": sharing and sharing.batch_size,
             }
-        return Order(self._numbering_for(sharing).share, others)
+        return SampleOrder(self._numbering_for(sharing).share, others)
 
     def _treat_filler(self, filler: Flags) -> tuple[Flags, Flags]:
         if (sharing := self._sharing()) is None:
