@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
 from shardfmt.format import arrays, types
-from shardfmt.format.labels import IGNORE, LABELS, MASKS, PADDING
+from shardfmt.format.label_columns import IGNORE, LABELS, MASKS, PADDING
 
 TOKENS = "input_ids"
 

@@ -110,7 +110,9 @@ class _UnitConversion:
             return first + row if self._unit.starts_mid_source else chunk.place(row)
 
         steps = Steps(self._setup.options, self._setup.tokenizing, chunk)
-        record_size = chunk.records.nbytes / max(1, count)
+        # Not `nbytes`, which crashes on some unions.
+        size = arrays.value_sizes(chunk.records).sum() if self._setup.options.map else 0
+        record_size = float(size) / max(1, count)
         for rows, mapped_size in steps.run(start, stop, functools.partial(self._write, example)):
             if wanted:
                 self._advance((first + rows.stop - wanted.start) / len(wanted))

@@ -59,6 +59,11 @@ typedef struct {
 #define STRIDE 32
 #define WORTH_A_CALL 256
 
+/* A copy, which another thread cannot change between its check and its use. */
+static inline Segment segment_at(const Work *work, int64_t number) {
+    return *(const volatile Segment *)&work->segments[number];
+}
+
 static inline int is_inside(const Work *work, Segment segment) {
     if (segment.origin < 0 || segment.origin >= work->origin_count || segment.length < 0)
         return 0;
@@ -75,7 +80,7 @@ static inline const char *address_of(const Origin *origin, Segment segment) {
 static ALWAYS_INLINE void fetch_ahead(const Work *work, int64_t number) {
     if (number >= work->segment_count - SEGMENTS_AHEAD)
         return;
-    Segment segment = work->segments[number + SEGMENTS_AHEAD];
+    const Segment segment = segment_at(work, number + SEGMENTS_AHEAD);
     if (!is_inside(work, segment) || work->origins[segment.origin].kind >= CONSTANT)
         return;
     const Origin *origin = &work->origins[segment.origin];
@@ -116,8 +121,7 @@ static ALWAYS_INLINE void fetch_ahead(const Work *work, int64_t number) {
         for (int64_t room = work->out.length; room > 0; number++) {                                \
             if (number < 0 || number >= work->segment_count)                                       \
                 return -1;                                                                         \
-            /* A copy, which another thread cannot change between its check and its use. */        \
-            const Segment segment = *(const volatile Segment *)&work->segments[number];            \
+            const Segment segment = segment_at(work, number);                                      \
             if (!is_inside(work, segment) || segment.length > room)                                \
                 return -1;                                                                         \
             fetch_ahead(work, number);                                                             \

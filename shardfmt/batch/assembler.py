@@ -1,6 +1,7 @@
 """What the pipeline needs from a layout."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -63,6 +64,9 @@ def own_columns(
 
 def ragged_columns(readers: Sequence[Reader]) -> frozenset[str]:
     """The columns of number lists that are not equally long in all samples of all sources."""
-    longest = {(name, each.longest) for r in readers for name, each in r.manifest.lists.items()}
-    uneven = {name for name, length in longest if dict(longest)[name] != length}
+    longest = defaultdict(set)
+    for reader in readers:
+        for name in reader.manifest.lists:
+            longest[name].add(reader.longest(name))
+    uneven = [name for name, lengths in longest.items() if len(lengths) > 1]
     return frozenset(uneven).union(*(reader.ragged_columns() for reader in readers))

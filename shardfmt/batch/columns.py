@@ -9,8 +9,8 @@ from pyarrow import types as pt
 
 from shardfmt import options
 from shardfmt.errors import UsageError
-from shardfmt.format import labels, types
-from shardfmt.format.labels import LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format import label_columns, types
+from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
 from shardfmt.format.types import LOSS_MASK
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
@@ -101,14 +101,16 @@ def token_columns(
     present = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
     chosen = tuple(name for name in chosen if name not in (tokens, LOSS_MASK))
     paired = [name for name in lists if _pairs(reader, name, tokens)]
-    masks = [n for n in present if n == layout.loss_mask or (n in labels.MASKS and n in lists)]
+    masks = [
+        n for n in present if n == layout.loss_mask or (n in label_columns.MASKS and n in lists)
+    ]
     has_own_labels = LABELS in present and LABELS in lists and LABELS not in paired
     of_own_labels = [name for name in masks if has_own_labels and _pairs(reader, name, LABELS)]
     masks = [n for n in masks if n == layout.loss_mask or not _belongs_elsewhere(reader, n, tokens)]
-    stated = (LABELS, PADDING, POSITIONS, labels.SEQUENCE_NUMBERS)
+    stated = (LABELS, PADDING, POSITIONS, label_columns.SEQUENCE_NUMBERS)
     # Lengths of sequences describe the usual column of tokens, if there is one.
     is_main = tokens in _USUAL_NAMES or not any(name in lists for name in _USUAL_NAMES)
-    sequences = (labels.SEQUENCE_LENGTHS, labels.SEQUENCE_OFFSETS) if is_main else ()
+    sequences = (label_columns.SEQUENCE_LENGTHS, label_columns.SEQUENCE_OFFSETS) if is_main else ()
     others = (name for name in chosen if name not in paired and (is_named or name in TARGETS))
     tokenizer = reader.manifest.tokenizer
     pad_id = layout.pad_id if layout.pad_id is not None else tokenizer.pad_id if tokenizer else 0
@@ -176,7 +178,7 @@ def _belongs_elsewhere(reader: Reader, name: str, tokens: str) -> bool:
     """Whether a mask or the like describes another column of tokens, such as `completion_ids`."""
     if name not in reader.manifest.lists or _pairs(reader, name, tokens):
         return False
-    others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *labels.MASKS])
+    others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *label_columns.MASKS])
     has_owner = any(_pairs(reader, name, other) for other in others)
     return has_owner and not _first_difference(reader, name, tokens)[1]
 

@@ -34,7 +34,8 @@ class Grid:
         self._shapes = list(zip(sizes, batch_widths.tolist(), strict=True))
         self._widest = int(batch_widths.max())
 
-        # Each row's padding starts as a second copy of its last piece.
+        # A row's padding starts as a copy of its last piece. Its origin is then moved to the second
+        # half of those that `tensors` passes on, which has one for the padding of each `held`.
         copies = np.ones(len(lengths), np.int64)
         copies[row_ends[1:] - 1] = 2
         self._pads = row_ends[1:] + np.arange(len(rows))

@@ -29,7 +29,7 @@ _CELLS_AT_ONCE = 2**21
 
 
 def _load() -> ModuleType | None:
-    if os.environ.get("SHARDFMT_KERNEL") == "numpy":
+    if os.environ.get("SHARDFMT_KERNEL", "").lower() == "numpy":
         return None
     try:
         return importlib.import_module("shardfmt.batch._kernel")
@@ -66,6 +66,8 @@ def joined(values: Array, starts: Ints, lengths: Ints) -> Array:
     """`values[start : start + length]` for each pair, end to end, in new memory."""
     if compiled is None:
         return gather([values], np.zeros_like(starts), starts, lengths)
+    if lengths.min(initial=0) < 0:  # The kernel would stop short of it, with a full array.
+        raise IndexError("A segment lies outside its array.")
     segments = np.zeros((len(starts), 3), np.int64)
     segments[:, 1], segments[:, 2] = starts, lengths
     bits = values.view(f"u{values.itemsize}")  # The kernel knows only integers.
@@ -122,17 +124,18 @@ def _with_numpy(
 def _end_to_end(
     origins: tuple[Origin, ...], segments: Ints, first: int | None
 ) -> tuple[Array, Ints, Ints]:
-    """The segments in a type that holds their arrays, and where other values belong, and which.
+    """The segments end to end in a narrow type, and the places and values of some corrections.
 
-    Those are `first`, and constants such as -100 for which the type has no room. Widening all the
-    cells for their sake would take longer than putting them in afterwards.
+    The type holds the arrays' values, but perhaps not `first` or a constant such as -100. Widening
+    all cells for their sake would be slow, so the caller puts those in once it has widened a batch.
     """
     numbers, starts, lengths = segments.T.copy()
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(origins):
         raise IndexError("A segment lies outside its array.")
     longest = int(lengths.max(initial=0))
     dtype = narrowest([each for each in origins if not isinstance(each, int)], longest)
-    arrays, late, late_values = [], np.zeros(len(origins), bool), np.zeros(len(origins), np.int64)
+    arrays = []
+    is_too_wide, constants = np.zeros(len(origins), bool), np.zeros(len(origins), np.int64)
     for number, origin in enumerate(origins):
         here = numbers == number
         if not isinstance(origin, np.ndarray):
@@ -140,7 +143,7 @@ def _end_to_end(
             values = np.arange(longest) if origin is COUNT else np.full(longest, origin)
             arrays.append(values.astype(dtype))
             if origin is not COUNT and holding(dtype, origin) != dtype:
-                late[number], late_values[number] = True, origin
+                is_too_wide[number], constants[number] = True, origin
         elif origin.dtype == dtype:
             arrays.append(origin)
         else:  # Only what is needed of it is widened.
@@ -148,8 +151,8 @@ def _end_to_end(
             arrays[-1], starts[here] = arrays[-1].astype(dtype), offsets_of(lengths[here])[:-1]
     cells = gather(arrays, numbers, starts, lengths)
 
-    counts = np.where(late[numbers], lengths, (lengths > 0) & (first is not None))
-    places, values = ranges(offsets_of(lengths)[:-1], counts), late_values[numbers].repeat(counts)
+    counts = np.where(is_too_wide[numbers], lengths, (lengths > 0) & (first is not None))
+    places, values = ranges(offsets_of(lengths)[:-1], counts), constants[numbers].repeat(counts)
     if first is not None:
         values[offsets_of(counts)[:-1][counts > 0]] = first
     return cells, places, values

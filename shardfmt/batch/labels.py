@@ -1,6 +1,6 @@
-"""The one place that decides which tokens get a label, and where a sample's sequences start.
+"""Deciding which tokens get a label, and where a sample's sequences start, for every layout.
 
-A record may state both in several ways, and all of them hold, under every layout:
+`columns.py` finds the columns in which a record states these, and all of them hold:
 
 - stored `labels` replace the tokens as labels;
 - a token gets no label where any mask is 0, `attention_mask` included;
@@ -15,7 +15,7 @@ import numpy as np
 
 from shardfmt.batch import kernel
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.labels import PADDING, POSITIONS, SEQUENCE_LENGTHS, SEQUENCE_NUMBERS
+from shardfmt.format.label_columns import PADDING, POSITIONS, SEQUENCE_LENGTHS, SEQUENCE_NUMBERS
 
 STARTS = "__starts__"
 """A batch's key for where sequences start. It is there if stored positions might not show it."""

@@ -17,7 +17,7 @@ from shardfmt.batch.token_reader import signed
 from shardfmt.batch.tokens import TRAINED, Columns
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.labels import IGNORE, LABELS, POSITIONS, TARGETS, is_target
+from shardfmt.format.label_columns import IGNORE, LABELS, POSITIONS, TARGETS
 from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
 from shardfmt.read.reader import Reader
@@ -130,12 +130,13 @@ class OtherColumns:
         origins: list[kernel.Origin] = [*numbers]
         dtype = self._schema.types[name]
         padding: int | list[int] = 0
-        if is_target(name):
+        if self._is_target(name):
             places[grid.filler, HELD] = len(origins)
             origins.append(padding := IGNORE)
             dtype = dtype if dtype is not None and dtype.kind == "f" else None
         elif dtype is None and not name.endswith(_PADDED_WITH_ZERO):
             padding = [self._schema.sources[held.source].pad_id for held in grid.held]
+        # A grid only counts what is held, as its origins are given with each key.
         own_rows = Rows(grid.held[:1] * len(origins), places, np.arange(count), np.ones(count, int))
         widths, no_filler = partial(padded_widths, layout, longest), np.zeros(count, bool)
         own = Grid(own_rows, grid.sizes, no_filler, widths, grid.narrow)
@@ -143,6 +144,9 @@ class OtherColumns:
         if name not in TARGETS:
             columns[f"{name}_mask"] = own.tensors([1] * len(origins), 0)
         return columns
+
+    def _is_target(self, name: str) -> bool:
+        return name in TARGETS or self._schema.has_class_labels(name)
 
     def _as_numbers(self, name: str, grid: Grid, values: list[pa.Array]) -> list[Array]:
         readers = [self._schema.sources[held.source].reader for held in grid.held]
@@ -154,7 +158,7 @@ class OtherColumns:
         if dtype is None:
             dtype = kernel.holding(values.dtype, IGNORE) if grid.narrow else np.dtype(np.int64)
         values = values.astype(dtype)
-        if is_target(name) and grid.filler.any():
+        if self._is_target(name) and grid.filler.any():
             _mark_filler(name, values, grid.filler, layout)
         return (values[span] for span in spans(grid.sizes))
 

@@ -12,7 +12,7 @@ from shardfmt.batch.schema import Names
 from shardfmt.batch.tokens import Columns, TokenAssembler
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints
-from shardfmt.format.labels import LABELS, POSITIONS
+from shardfmt.format.label_columns import LABELS, POSITIONS
 from shardfmt.plan.layouts import Pack
 
 

@@ -14,7 +14,7 @@ from shardfmt.batch.other_columns import OtherColumns, padded_widths
 from shardfmt.batch.schema import Names
 from shardfmt.batch.tokens import Columns, TokenAssembler
 from shardfmt.format.arrays import Array, Ints
-from shardfmt.format.labels import LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
 from shardfmt.plan.layouts import Pad
 from shardfmt.read.reader import Reader
 

@@ -63,6 +63,9 @@ class Pipeline:
         self.filler_is_ignored = self._assembler.filler_is_ignored
         self.stores_positions = self._assembler.stores_positions
 
+        self._accounts: list[account.LabelAccount] | None = None
+        """The thorough ones, once a summary has needed them."""
+
         self._stored_plans, plans = [], []
         for reader, column in zip(readers, self._assembler.token_columns, strict=True):
             stored = StoredPlan(reader, rules.describe(column), order)
@@ -106,6 +109,7 @@ class Pipeline:
     def summary(self, share: Share) -> dict[str, Any]:
         """An epoch's counts and costs, as `plan` gives them."""
         counts = summary.summarise(self.blend, share)
+        self._accounts = self._accounts or self._count(account.FOR_A_PLAN)
         counts |= account.summarise(self._accounts, self.blend, self.names)
         if self.is_mix:
             counts["sources"] = summary.of_sources(self.blend, self.names)
@@ -113,7 +117,7 @@ class Pipeline:
 
     def warnings(self, share: Share) -> list[str]:
         """What a user should know before an epoch starts. `share` is at its start."""
-        accounts = vars(self).get("_accounts") or self._count(account.FOR_A_WARNING)
+        accounts = self._accounts or self._count(account.FOR_A_WARNING)
         found = [
             message
             for each, name in zip(accounts, self.names, strict=True)
@@ -125,10 +129,6 @@ class Pipeline:
         """Put each count of rows that took the samples' lengths beside its dataset."""
         pairs = zip(self._stored_plans, self.blend.plans, strict=True)
         return [stored.store(plan.counts) for stored, plan in pairs if plan.counts]
-
-    @functools.cached_property
-    def _accounts(self) -> list[account.LabelAccount]:
-        return self._count(account.FOR_A_PLAN)
 
     def _count(self, effort: account.Effort) -> list[account.LabelAccount]:
         """An account for each source. It is empty for those that give no rows."""

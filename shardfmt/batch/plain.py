@@ -63,7 +63,7 @@ class PlainAssembler(Assembler):
     def _samples(self, held: Held, pieces: Ints) -> list[Sample]:
         values = held.values_of(pieces[:, SAMPLE])
         if self._is_large[held.source]:
-            return list(values)
+            return list(map(dict, values))  # A view may be asked for the same sample twice.
         indices = held.indices[pieces[:, SAMPLE]].tolist()
         return to_samples(pa.Table.from_struct_array(values), indices, self._kinds[held.source])
 

@@ -9,7 +9,7 @@ from shardfmt import options
 from shardfmt.batch.assembler import own_columns
 from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
 from shardfmt.errors import UsageError
-from shardfmt.format.labels import LABELS, PADDING, POSITIONS
+from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
 
@@ -37,30 +37,35 @@ class BatchSchema:
         found = [
             token_columns(r, layout, own_columns(r, columns, readers), is_named) for r in readers
         ]
-        self.sources: list[TokenColumns] = []
-        keys = []
-        for source in found:
-            self.built, others = choose(source, found)
-            self.sources.append(source.for_keys(self.built, others))
-            check_columns(self.sources[-1], layout)
-            keys.append(tuple(dict.fromkeys([*self.built, *source.alongside, *others])))
+        chosen = [choose(source, found) for source in found]
+        self.sources = [each.for_keys(*keys) for each, keys in zip(found, chosen, strict=True)]
+        self.built, keys = chosen[0][0], []
+        for source, (built, others) in zip(self.sources, chosen, strict=True):
+            check_columns(source, layout)
+            keys.append(tuple(dict.fromkeys([*built, *source.alongside, *others])))
         _check_keys_agree(readers, keys)
         self.keys = keys[0]
         self.others = tuple(dict.fromkeys(name for each in self.sources for name in each.others))
         self.alongside = [name for name in self.sources[0].alongside if name not in self.others]
+        for name in set(self.others).intersection(TARGETS):
+            _check_labels_agree(self.sources, name)
         self.types = {key: self._type_of(key) for key in self.keys}
         stored = any(POSITIONS in source.stated for source in self.sources)
         self.stores_positions = stored and POSITIONS in self.built
 
+    def has_class_labels(self, key: str) -> bool:
+        """Whether a key's padding and filler must be -100, because 0 would be a label."""
+        return self.types[key] is None and (key in TARGETS or key.endswith("_labels"))
+
     def _type_of(self, key: str) -> np.dtype[Any] | None:
-        if key in ("input_ids", PADDING):
+        if key in ("input_ids", PADDING, POSITIONS):
             return None
         found = [source.number_type(key) for source in self.sources]
-        common = np.result_type(*(np.int64 if each is None else each for each in found))
-        has_floats = any(each is not None and each.kind == "f" for each in found)
+        if floats := [each for each in found if each is not None and each.kind == "f"]:
+            return np.result_type(*floats)
         # Labels that are built have to hold -100.
-        stays_boolean = common.kind == "b" and (key != LABELS or key in self.others)
-        return common if has_floats or stays_boolean else None
+        is_boolean = all(each is not None and each.kind == "b" for each in found)
+        return np.dtype(bool) if is_boolean and (key != LABELS or key in self.others) else None
 
 
 def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
@@ -73,6 +78,19 @@ def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
         )
     if layout.loss_mask is not None and layout.keys and LABELS not in layout.keys:
         raise UsageError("loss_mask decides the labels, but keys leaves them out. Add 'labels'.")
+
+
+def _check_labels_agree(sources: Sequence[TokenColumns], name: str) -> None:
+    """One label a sample and one a token make no tensor, and no loss could take both."""
+    places = {
+        name in each.reader.manifest.lists or name not in each.others: each.reader.store.location
+        for each in sources
+    }
+    if len(places) > 1:
+        raise UsageError(
+            f"{name!r} is a list of numbers in {places[True]}, but not in {places[False]}.\n"
+            "Mix sources with the same kind of labels, or leave them out with columns= and keys=."
+        )
 
 
 def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) -> None:

@@ -11,6 +11,7 @@ from shardfmt.batch.memory import window_array
 from shardfmt.errors import UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Ints
+from shardfmt.format.label_columns import PADDING, POSITIONS
 from shardfmt.format.manifest import manifest_file
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import as_struct, compact_type
@@ -69,8 +70,20 @@ class TokenReader:
         joined = np.concatenate(lengths)
         self._expect(set(ends.values()) == {tokens} and joined.min(initial=0) >= 0)
         per_token = {name: signed(self._reader, name, each) for name, each in per_token.items()}
+        for name in {PADDING, POSITIONS}.intersection(per_token):
+            per_token[name] = self._whole_numbers(name, per_token[name])
         # Even one array is joined, which copies it, or it would keep its whole run in memory.
         return TokenSamples(joined, per_token, pa.concat_arrays(structs) if structs else None)
+
+    def _whole_numbers(self, name: str, values: Array) -> Array:
+        """Some tools store masks and positions as floats, but models take integers."""
+        whole = values.astype(np.int32) if values.dtype.kind == "f" else values
+        if whole is not values and not np.array_equal(whole, values):
+            raise UsageError(
+                f"{name!r} in {self._reader.store.location} holds {values[whole != values][0]}, "
+                f"which is no whole number.\nMend the data, or pass ignore=[{name!r}] to the layout."
+            )
+        return whole
 
     def _expect(self, is_so: bool) -> None:
         if not is_so:

@@ -19,7 +19,7 @@ from shardfmt.batch.schema import BatchSchema, Names
 from shardfmt.batch.token_reader import TokenReader, TokenSamples
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.labels import IGNORE, LABELS, PADDING, POSITIONS, is_target
+from shardfmt.format.label_columns import IGNORE, LABELS, PADDING, POSITIONS
 from shardfmt.format.types import INDEX
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.plan.rules import rules_of
@@ -139,7 +139,7 @@ class TokenAssembler(Assembler):
             pad_ids, filler_ids = [s.pad_id for s in sources], [s.filler_id for s in sources]
             return tensors(lambda held: held[key], pad_ids, room_for=filler_ids)
         if key == PADDING:
-            return tensors(lambda held: _as_integers(held[key]) if key in held else 1, 0)
+            return tensors(lambda held: held.get(key, 1), 0)
         if key == POSITIONS:
             return tensors(lambda held: held.get(key, COUNT), COUNT if self.shares_rows else 0)
         if key == LABELS:
@@ -149,8 +149,7 @@ class TokenAssembler(Assembler):
                 return labels
             trained = [held.per_token.get(TRAINED, 1) for held in grid.held]
             return map(_only_where, labels, grid.tensors(trained, 1, np.dtype(bool)))
-        is_labels = is_target(key) and self._schema.types[key] is None
-        return tensors(lambda held: held[key], IGNORE if is_labels else 0)
+        return tensors(lambda held: held[key], IGNORE if self._schema.has_class_labels(key) else 0)
 
     def _statements(
         self, source: TokenColumns, samples: TokenSamples, indices: Ints
@@ -198,10 +197,6 @@ class TokenAssembler(Assembler):
 def _only_where(labels: Array, trained: Flags) -> Array:
     np.putmask(labels, ~trained, IGNORE)
     return labels
-
-
-def _as_integers(mask: Array) -> Array:
-    return mask.astype(np.uint8) if mask.dtype.kind == "f" else mask
 
 
 def _with_filler_tokens(batch: Batch, filler: Flags, ids: Ints) -> Batch:

@@ -11,7 +11,7 @@ import torch
 from shardfmt.batch.columns import BUILT
 from shardfmt.batch.labels import STARTS
 from shardfmt.errors import UsageError
-from shardfmt.format.labels import IGNORE
+from shardfmt.format.label_columns import IGNORE
 from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
 from shardfmt.plan.state import Position
 from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX, has_bounds

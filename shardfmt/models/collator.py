@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardfmt.errors import UsageError
-from shardfmt.format.labels import IGNORE, TARGETS
+from shardfmt.format.label_columns import IGNORE, TARGETS
 from shardfmt.format.types import INDEX
 from shardfmt.torch.collate import collate
 

@@ -11,7 +11,7 @@ import torch
 
 from shardfmt.batch.columns import BUILT
 from shardfmt.errors import UsageError
-from shardfmt.format.labels import IGNORE
+from shardfmt.format.label_columns import IGNORE
 from shardfmt.plan.layouts import Layout, Pack
 from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardfmt.errors import UsageError
-from shardfmt.format.labels import IGNORE
+from shardfmt.format.label_columns import IGNORE
 from shardfmt.format.types import INDEX
 from shardfmt.torch.groups import collective_device, process_group
 

@@ -26,6 +26,12 @@ def test_each_kernel_refuses_damaged_offsets_and_lengths(each_kernel):
         kernel_cases.check_damaged(seed)
 
 
+@pytest.mark.parametrize("lengths", [[3, 2, -2], [5, -5]])
+def test_damaged_lengths_are_refused_even_if_they_add_up(each_kernel, lengths):
+    with pytest.raises(IndexError):
+        kernel.joined(np.arange(3), np.zeros(len(lengths), int), np.array(lengths))
+
+
 @needs_kernel
 @pytest.mark.parametrize(
     "origin",

@@ -65,6 +65,21 @@ def test_labels_that_cannot_be_packed_are_not_replaced_in_silence(tmp_path):
     assert batch(data, Pad(keys=ALL), columns=["input_ids"])["labels"] == [[7]]
 
 
+def test_positions_and_masks_that_are_stored_as_floats_arrive_as_integers(tmp_path):
+    record = {"input_ids": [5, 6], "position_ids": [0.0, 1.0], "attention_mask": [1.0, 1.0]}
+    [made] = loader(write(tmp_path / "a", [record]), batch_size=1, layout=Pad(keys=ALL))
+    assert {each.dtype for each in made.values()} == {torch.int64}
+    with pytest.raises(UsageError, match=r"holds 0\.5, which is no whole number"):
+        batch(write(tmp_path / "b", [record | {"position_ids": [0, 0.5]}]), Pack(2))
+
+
+def test_a_mix_of_one_label_a_sample_and_one_a_token_is_refused(tmp_path):
+    one = write(tmp_path / "one", [{"input_ids": [5, 6], "labels": 1}])
+    each = write(tmp_path / "each", [{"input_ids": [5, 6], "labels": [5, 6]}])
+    with pytest.raises(UsageError, match=r"'labels' is a list of numbers in .*each, but not in"):
+        batch(Mix({one: 1, each: 1}), Pad())
+
+
 def test_a_mask_of_another_list_goes_with_that_list(tmp_path):
     record = {"prompt_ids": [5, 6], "completion_ids": [7, 8, 9], "completion_mask": [1, 1, 0]}
     made = batch(write(tmp_path / "a", [record]), Pad(column="prompt_ids"))
@@ -232,7 +247,7 @@ def test_a_number_that_no_tensor_holds_is_refused_and_never_wraps_round(tmp_path
         (lambda n: [7] * n, lambda n: [7] * (n + 4), {"extra", "extra_mask"}, torch.int64),
         (lambda n: [7] * 5, lambda n: [7] * 4, {"extra", "extra_mask"}, torch.int64),
         (lambda n: n, lambda n: n / 2, {"extra"}, torch.float64),
-        (lambda n: [7] * n, lambda n: [0.5] * n, {"extra"}, torch.float64),
+        (lambda n: [7] * n, lambda n: np.full(n, 0.5, "f4"), {"extra"}, torch.float32),
         (lambda n: n, lambda n: "text", {"extra"}, list),
         (lambda n: [7] * n, lambda n: "text", {"extra"}, list),
     ],

@@ -13,8 +13,3 @@ POSITIONS = "position_ids"
 SEQUENCE_NUMBERS = "seq_idx"
 SEQUENCE_LENGTHS = "seq_lengths"
 SEQUENCE_OFFSETS = "cu_seqlens"
-
-
-def is_target(name: str) -> bool:
-    """Whether a column holds labels, so that its padding and its filler must be `IGNORE`."""
-    return name in TARGETS or name.endswith("_labels")
