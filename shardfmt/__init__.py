@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from shardfmt.write.merge import merge
     from shardfmt.write.writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccelerateLoader",

@@ -15,6 +15,7 @@ import io
 import itertools
 import os
 import re
+import sys
 import threading
 from collections.abc import (
     ItemsView,
@@ -352,6 +353,8 @@ class _Walk:
                     {k: v for k, v in scope.items() if k in words or isinstance(v, FunctionType)}
                 )
             )
+        if "argv" in names:
+            self._also([each for each in sys.argv[1:] if not each.startswith("--local")])  # Ranks.
         if {"environ", "getenv"} & {*names}:
             texts = {*names, *(scope[name] for name in names if type(scope.get(name)) is str)}
             read = [t for t in texts if t in os.environ and not _PROCESS_VARIABLE.search(t)]

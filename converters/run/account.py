@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardfmt.converters.run.tally import DROPS, TOKENS
+from shardfmt.converters.run.tally import DROPS
 from shardfmt.format.history import Conversion, Counted, conversions
+from shardfmt.format.label_columns import USUAL_TOKENS
 from shardfmt.format.manifest import Manifest
 from shardfmt.storage.store import Store
 from shardfmt.wording import counted, size
@@ -36,6 +37,8 @@ def give_account(datasets: Sequence[Made], sources: Sequence[str]) -> list[str]:
         for reason, count in made.dropped.items():
             noun = DROPS[reason].noun if reason in DROPS else reason
             LOG.info("  without %s", _described(drops.get(noun, Counted(noun, count)), sources))
+        if not manifest.samples and made.dropped.get("filtered"):
+            cautions.append(f"{store.location} is empty, as the filter has kept no record.")
         if made.bad_rows:
             count = made.dropped["bad_rows"]
             rows = "1 bad row was" if count == 1 else f"{count:,} bad rows were"
@@ -53,8 +56,8 @@ def give_account(datasets: Sequence[Made], sources: Sequence[str]) -> list[str]:
 
 def _totals(manifest: Manifest) -> Iterator[str]:
     yield counted(manifest.samples, "sample")
-    column = manifest.tokenizer.column if manifest.tokenizer else TOKENS
-    if column in manifest.lists:
+    names = [manifest.tokenizer.column] if manifest.tokenizer else USUAL_TOKENS
+    if column := next((name for name in names if name in manifest.lists), None):
         tokens = manifest.lists[column].tokens
         yield counted(tokens, "token")
         parts = [made.trained if made else None for made in conversions(manifest)]

@@ -18,9 +18,10 @@ from shardfmt.converters.source import BadRow, Chunk
 from shardfmt.converters.tokens.tokenize import Tokenizing
 from shardfmt.converters.user_code import explained
 from shardfmt.errors import InputError, RecordError
-from shardfmt.format import arrays
+from shardfmt.format import arrays, types
 from shardfmt.format.from_python import from_records, from_values
 from shardfmt.format.ids import content_ids
+from shardfmt.format.label_columns import STATING, USUAL_TOKENS
 from shardfmt.format.to_python import to_python
 from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX, LOSS_MASK
 from shardfmt.write.samples import with_ids
@@ -227,11 +228,37 @@ class Steps:
         def note(finding: Finding, row: int) -> None:
             self._noted[finding].add(int(batch.rows[row]))
 
-        return replace(batch, samples=tokenizing.apply(batch.samples, batch.originals, note))
+        originals = batch.originals
+        if originals is not None and self._chunk.originals is None:
+            # `map` was given Arrow's values, which have a null for each key that a value lacks.
+            originals = [
+                {name: _without_nulls(record[name]) for name in tokenizing.read if name in record}
+                for record in originals
+            ]
+        return replace(batch, samples=tokenizing.apply(batch.samples, originals, note))
 
     def _note_columns(self, batch: _Batch) -> _Batch:
-        self.columns.update(field.name for field in batch.samples.type)
+        names, kept = [field.name for field in batch.samples.type], self._options.columns
+        self.columns.update(names)
+        if kept is not None and set(USUAL_TOKENS).intersection(names, kept):
+            for name in set(STATING).intersection(names).difference(kept):
+                has_value = ~arrays.null_mask(batch.samples.field(name))
+                if types.is_list(batch.samples.type[name].type):
+                    self._noted[_labels_left_out(name)].update(batch.rows[has_value].tolist())
         return batch
+
+
+def _labels_left_out(name: str) -> Finding:
+    return Finding(
+        f"with {name!r}, which --columns (columns=) leaves out",
+        "It says what to train on. Without it, all the tokens are trained on, as one sequence.",
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if type(value) is list else value
 
 
 def _on_samples(change: Callable[..., Any], *arguments: Any) -> _Step:

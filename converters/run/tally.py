@@ -8,9 +8,7 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
 from shardfmt.format import arrays, types
-from shardfmt.format.label_columns import IGNORE, LABELS, MASKS, PADDING
-
-TOKENS = "input_ids"
+from shardfmt.format.label_columns import IGNORE, LABELS, MASKS, PADDING, USUAL_TOKENS
 
 # The reasons for which a record is left out, by their keys in a manifest. They need no `what`.
 DROPS = {
@@ -63,9 +61,11 @@ def labelled_tokens(samples: pa.StructArray) -> tuple[arrays.Ints, arrays.Flags]
     None if the samples have no tokens, or have labels or masks that are not one for each token.
     """
     fields = arrays.split_struct(samples)
-    if TOKENS not in fields or not types.is_list(fields[TOKENS].type):
+    tokens = [fields[name] for name in USUAL_TOKENS if name in fields]
+    tokens = [each for each in tokens if types.is_list(each.type)]
+    if not tokens:
         return None
-    lengths = arrays.split_list(fields[TOKENS])[0]
+    lengths = arrays.split_list(tokens[0])[0]
     kept: arrays.Flags | None = None
     for name in (*MASKS, PADDING, LABELS):
         if name not in fields or fields[name].null_count == len(samples):

@@ -6,7 +6,7 @@ counted exactly, and the counts of a large one are scaled up from that part.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,17 @@ from shardfmt.plan.rules import Rules
 from shardfmt.read.blocks import Blocks
 from shardfmt.read.reader import Reader
 
-Trained = Callable[[list[pa.Table], int, Ints], tuple[Ints, Flags]]
-"""From some samples, their tokens in all and their indices: their lengths, and which tokens have
-a label."""
+
+class Labelled(NamedTuple):
+    """Some samples' lengths, which of their tokens have a label, and which are prompts."""
+
+    lengths: Ints
+    trained: Flags
+    prompts: Flags
+
+
+Trained = Callable[[list[pa.Table], int, Ints], Labelled]
+"""Reads some samples, given their tokens in all and their indices."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +84,11 @@ def account_of(
         held = list(tables)
         blocks = (block for t in held if column in t.schema.names for block in t[column].chunks)
         tokens = sum(len(arrays.split_list(block)[1]) for block in blocks)
-        lengths, flags = trained(held, tokens, indices)
+        samples = trained(held, tokens, indices)
+        lengths = samples.lengths
         is_overlong = lengths > (rules.limit or np.inf)
         counted = (lengths > 0) & (is_overlong == of_overlong)
-        _count(account, rules, lengths, flags, indices, counted, scale)
+        _count(account, rules, samples, indices, counted, scale)
 
     runs = reader.runs
     chosen = _spread(range(len(runs)), effort.runs)
@@ -170,33 +179,39 @@ def _find_overlong(
 def _count(
     account: LabelAccount,
     rules: Rules,
-    lengths: Ints,
-    trained: Flags,
+    samples: Labelled,
     indices: Ints,
     counted: Flags,
     scale: float,
 ) -> None:
     """Add the `counted` samples to the account, each standing for `scale` samples."""
-    starts, lengths, indices = offsets_of(lengths)[:-1][counted], lengths[counted], indices[counted]
-    # Nothing predicts a sample's first token, so it is neither a label nor a prompt.
-    before = offsets_of(trained)
-    has_labels = before[starts + lengths] > before[starts + (lengths > 1)]
+    starts = offsets_of(samples.lengths)[:-1][counted]
+    lengths, indices, trained = samples.lengths[counted], indices[counted], samples.trained
+    if rules.shares_rows:  # The first token of a packed piece gets no label.
+        step = rules.limit if rules.limit and rules.overlong == "split" else 2**62
+        pieces = -(-lengths // step)
+        trained[starts.repeat(pieces) + arrays.ranges(0 * pieces, pieces) * step] = False
+    before, prompts_before = offsets_of(trained), offsets_of(samples.prompts)
+    has_labels = before[starts + lengths] > before[starts]
     if rules.overlong == "truncate" and rules.limit:
         lengths = np.minimum(lengths, rules.limit)
-    labels = before[starts + lengths] - before[starts + 1]
+    labels = before[starts + lengths] - before[starts]
     account.tokens += int(lengths.sum()) * scale
     account.trained += int(labels.sum()) * scale
     account.unlabelled.add(indices[~has_labels], scale)
-    account.cut_short.add(indices[has_labels & (labels == 0) & (lengths == rules.limit)], scale)
+    account.cut_short.add(indices[has_labels & (labels == 0)], scale)
 
+    # Nothing predicts a sample's first token, so it does not count as a prompt.
     ends = before.searchsorted(before[starts + lengths]) - starts  # Of each one's last label.
     if rules.limit and not rules.cuts_anywhere:
         last_cut = np.maximum((ends - 1) // rules.limit * rules.limit, 1)
-        has_prompt = before[starts + last_cut] - before[starts + 1] < last_cut - 1
+        has_prompt = prompts_before[starts + last_cut] > prompts_before[starts + 1]
         account.parted.add(indices[(labels > 0) & has_prompt], scale)
     elif rules.cuts_anywhere and rules.width and account.tokens > rules.width:
         # "concat" cuts elsewhere in each epoch, so this is the number to expect.
-        has_prompt = (labels > 0) & (labels < ends - 1)
+        has_prompt = (labels > 0) & (
+            prompts_before[starts + ends.clip(1)] > prompts_before[starts + 1]
+        )
         if has_prompt.any():
             chance = float(np.minimum(1, (ends[has_prompt] - 1) / rules.width).mean())
             account.parted.add(indices[has_prompt], scale * chance)

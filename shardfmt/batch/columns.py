@@ -1,5 +1,6 @@
 """Sorting a dataset's columns by what they are to its tokens, from its metadata alone."""
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from pyarrow import types as pt
 from shardfmt import options
 from shardfmt.errors import UsageError
 from shardfmt.format import label_columns, types
-from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format.label_columns import LABELS, MASKS, PADDING, POSITIONS, TARGETS, USUAL_TOKENS
 from shardfmt.format.types import LOSS_MASK
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
@@ -18,7 +19,7 @@ from shardfmt.read.reader import Reader
 BUILT = ("input_ids", PADDING, POSITIONS, LABELS)
 """The keys that a layout builds. A stored column of such a name is never passed on as it is."""
 
-_USUAL_NAMES = ("input_ids", "tokens", "token_ids")
+_LIKE_A_MASK = re.compile(r"(response|assistant|answer|completion|labels?|target|train)_masks?")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class TokenColumns:
     def mismatch(self, name: str) -> str:
         """Why a column does not pair with the tokens, for a message."""
         if name not in self.reader.manifest.lists:
-            return "it is no list of numbers"
+            kind = types.describe(self.reader.schema.field(name).type)
+            return f"it holds {kind}, and not lists of numbers"
         return _first_difference(self.reader, name, self.tokens)[0]
 
     def pairs(self, name: str) -> bool:
@@ -101,15 +103,13 @@ def token_columns(
     present = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
     chosen = tuple(name for name in chosen if name not in (tokens, LOSS_MASK))
     paired = [name for name in lists if _pairs(reader, name, tokens)]
-    masks = [
-        n for n in present if n == layout.loss_mask or (n in label_columns.MASKS and n in lists)
-    ]
+    masks = [n for n in present if n == layout.loss_mask or (n in MASKS and n in lists)]
     has_own_labels = LABELS in present and LABELS in lists and LABELS not in paired
     of_own_labels = [name for name in masks if has_own_labels and _pairs(reader, name, LABELS)]
     masks = [n for n in masks if n == layout.loss_mask or not _belongs_elsewhere(reader, n, tokens)]
     stated = (LABELS, PADDING, POSITIONS, label_columns.SEQUENCE_NUMBERS)
     # Lengths of sequences describe the usual column of tokens, if there is one.
-    is_main = tokens in _USUAL_NAMES or not any(name in lists for name in _USUAL_NAMES)
+    is_main = tokens in USUAL_TOKENS or not any(name in lists for name in USUAL_TOKENS)
     sequences = (label_columns.SEQUENCE_LENGTHS, label_columns.SEQUENCE_OFFSETS) if is_main else ()
     others = (name for name in chosen if name not in paired and (is_named or name in TARGETS))
     tokenizer = reader.manifest.tokenizer
@@ -139,8 +139,9 @@ def check_columns(columns: TokenColumns, layout: Pack | Pad) -> None:
         if not columns.pairs(name):
             raise UsageError(
                 f"{name!r} in {where} does not fit {columns.tokens!r}: {columns.mismatch(name)}.\n"
-                "Write the data again with a flag for every token. If it is no mask of these "
-                f"tokens, pass ignore=[{name!r}] to the layout."
+                "Write the data again with a flag for every token, or keep the samples that have "
+                "no mask in a dataset of their own, and use a Mix. To train on all tokens, pass "
+                f"ignore=[{name!r}] to the layout."
             )
     for name in read:
         if name in reader.manifest.lists and reader.manifest.lists[name].null_items:
@@ -148,12 +149,18 @@ def check_columns(columns: TokenColumns, layout: Pack | Pad) -> None:
                 f"The lists in {name!r} of {where} hold nulls, which a tensor cannot. Replace "
                 "them, or leave the column out with columns= and the layout's ignore=."
             )
+    builds_labels = not layout.keys or LABELS in layout.keys
+    for name in columns.alongside if builds_labels and not columns.states_labels else ():
+        if _LIKE_A_MASK.fullmatch(name) and name not in layout.ignore:
+            _warn(
+                f"{name!r} in {where} looks like a mask, but decides no labels. Pass "
+                f"loss_mask={name!r} to the layout, or else ignore=[{name!r}]."
+            )
     ragged = reader.ragged_columns()
     for name in reader.schema.names:
         if name in layout.ignore or name in columns.sequences or columns.pairs(name):
             continue
-        is_stated = name in (PADDING, POSITIONS) and len(reader) > 0
-        if is_stated and not _belongs_elsewhere(reader, name, columns.tokens):
+        if _states_something_unread(columns, layout, name):
             _warn(
                 f"{name!r} in {where} is not obeyed, as it does not fit {columns.tokens!r}: "
                 f"{columns.mismatch(name)}. If that is right, pass ignore=[{name!r}] to the layout."
@@ -163,6 +170,21 @@ def check_columns(columns: TokenColumns, layout: Pack | Pad) -> None:
             if mostly_pairs:
                 fate = "padded on its own" if name in read else "left out of the batches"
                 _warn(f"{name!r} mostly has a value for each token, but {fault}. It is {fate}.")
+
+
+def _states_something_unread(columns: TokenColumns, layout: Pack | Pad, name: str) -> bool:
+    """Whether a column that does not pair with the tokens has a name that should be obeyed."""
+    reader, kind = columns.reader, columns.reader.schema.field(name).type
+    if not len(reader) or pt.is_null(kind):
+        return False
+    if name in (PADDING, POSITIONS):
+        return not _belongs_elsewhere(reader, name, columns.tokens)
+    if name in reader.manifest.lists or (layout.keys and LABELS not in layout.keys):
+        return False  # Such lists are obeyed or refused, if labels are built at all.
+    # One number, as `labels`, is a class.
+    return name in MASKS or (
+        name == LABELS and name not in columns.others and not types.is_number(kind)
+    )
 
 
 def _warn(message: str) -> None:
@@ -178,9 +200,13 @@ def _belongs_elsewhere(reader: Reader, name: str, tokens: str) -> bool:
     """Whether a mask or the like describes another column of tokens, such as `completion_ids`."""
     if name not in reader.manifest.lists or _pairs(reader, name, tokens):
         return False
-    others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *label_columns.MASKS])
-    has_owner = any(_pairs(reader, name, other) for other in others)
+    others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *MASKS])
+    has_owner = any(_pairs(reader, name, n) and _holds_integers(reader, n) for n in others)
     return has_owner and not _first_difference(reader, name, tokens)[1]
+
+
+def _holds_integers(reader: Reader, name: str) -> bool:
+    return bool(pt.is_integer(reader.schema.field(name).type.value_type))
 
 
 def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:
@@ -198,8 +224,8 @@ def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool
 
 def _token_column(reader: Reader, layout: Pack | Pad) -> str:
     schema, name = reader.schema, type(layout).__name__
-    lists = [n for n in reader.manifest.lists if pt.is_integer(schema.field(n).type.value_type)]
-    wanted = _USUAL_NAMES if layout.column is None else (layout.column,)
+    lists = [n for n in reader.manifest.lists if _holds_integers(reader, n)]
+    wanted = USUAL_TOKENS if layout.column is None else (layout.column,)
     for column in wanted:
         if column in lists or not len(reader):
             return column

@@ -15,7 +15,13 @@ import numpy as np
 
 from shardfmt.batch import kernel
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.label_columns import PADDING, POSITIONS, SEQUENCE_LENGTHS, SEQUENCE_NUMBERS
+from shardfmt.format.label_columns import (
+    IGNORE,
+    PADDING,
+    POSITIONS,
+    SEQUENCE_LENGTHS,
+    SEQUENCE_NUMBERS,
+)
 
 STARTS = "__starts__"
 """A batch's key for where sequences start. It is there if stored positions might not show it."""
@@ -66,6 +72,25 @@ class Statements:
             np.logical_and(trained, mask, out=trained)
         trained[self.inner_starts] = False
         return trained
+
+    def prompts(self, trained: Flags) -> Flags:
+        """The tokens that have no label, but for padding and the first of each sequence."""
+        prompts = ~trained
+        prompts[self.inner_starts] = False
+        padding = self.per_token.get(PADDING)
+        return prompts if padding is None else prompts & (padding != 0)
+
+    def lost_labels(self, labels: Array, tokens: Array) -> str | None:
+        """A warning if stored padding takes away labels that are a text of their own."""
+        if (padding := self.per_token.get(PADDING)) is None or padding.all():
+            return None
+        lost = np.flatnonzero((padding == 0) & (labels != IGNORE) & (labels != tokens))
+        if len(np.unique(labels[lost])) < 2:  # One value is the labels' own padding.
+            return None
+        return (
+            f"sample {self.index_of(lost[0])} has 'labels' where its 'attention_mask' is 0, which "
+            "become -100. If they are a target of their own, store the samples without padding."
+        )
 
     def starts(self, pieces: Ints) -> Flags:
         """Which tokens start a sequence, given the offsets of the pieces that rows are made of."""

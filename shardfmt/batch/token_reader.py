@@ -81,7 +81,7 @@ class TokenReader:
         if whole is not values and not np.array_equal(whole, values):
             raise UsageError(
                 f"{name!r} in {self._reader.store.location} holds {values[whole != values][0]}, "
-                f"which is no whole number.\nMend the data, or pass ignore=[{name!r}] to the layout."
+                f"which is no whole number.\nMend the data, or give the layout ignore=[{name!r}]."
             )
         return whole
 

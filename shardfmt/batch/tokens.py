@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardfmt.batch.account import Effort, LabelAccount, account_of
+from shardfmt.batch.account import Effort, LabelAccount, Labelled, account_of
 from shardfmt.batch.assembler import SOURCE, Assembler
 from shardfmt.batch.columns import TokenColumns
 from shardfmt.batch.grid import Grid
@@ -90,6 +90,10 @@ class TokenAssembler(Assembler):
             per_token[name] = samples.per_token[name]
         if stated := self._statements(source, samples, window.indices):
             per_token |= self._obeyed(source, stated, offsets_of(arranged.pieces.length))
+            if LABELS in per_token:
+                self._warn_once(
+                    source, stated.lost_labels(per_token[LABELS], per_token["input_ids"])
+                )
         return Rows.of(Held(window.source, window.indices, samples.per_sample, per_token), arranged)
 
     def batches(self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool) -> Iterator[Batch]:
@@ -109,14 +113,14 @@ class TokenAssembler(Assembler):
     def account(self, source: int, effort: Effort) -> LabelAccount:
         columns = self._sources[source]
 
-        def trained(tables: list[pa.Table], tokens: int, indices: Ints) -> tuple[Ints, Flags]:
+        def trained(tables: list[pa.Table], tokens: int, indices: Ints) -> Labelled:
             samples = self._readers[source].read(tables, tokens)
             stated = self._statements(columns, samples, indices)
             flags = stated.trained() if stated else None
             flags = np.ones(tokens, bool) if flags is None else flags
             if LABELS in columns.stated:
                 flags &= samples.per_token[LABELS] != IGNORE
-            return samples.lengths, flags
+            return Labelled(samples.lengths, flags, stated.prompts(flags) if stated else ~flags)
 
         if not columns.states_labels:
             return LabelAccount()
@@ -177,11 +181,14 @@ class TokenAssembler(Assembler):
             TRAINED: stated.trained() if LABELS in self._built else None,
             STARTS: stated.starts(pieces) if self._marks_starts else None,
         }
+        self._warn_once(source, self._warning(stated, positions, pieces))
+        return {name: values for name, values in arrays.items() if values is not None}
+
+    def _warn_once(self, source: TokenColumns, warning: str | None) -> None:
         where = source.reader.store.location
-        if where not in self._warned and (warning := self._warning(stated, positions, pieces)):
+        if warning and where not in self._warned:
             self._warned.add(where)
             warnings.warn(f"In {where}, {warning}", stacklevel=2)
-        return {name: values for name, values in arrays.items() if values is not None}
 
     @property
     def _marks_starts(self) -> bool:

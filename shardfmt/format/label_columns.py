@@ -5,6 +5,9 @@ from shardfmt.format.types import LOSS_MASK
 IGNORE = -100
 """The label that torch's losses leave out."""
 
+USUAL_TOKENS = ("input_ids", "tokens", "token_ids")
+"""The names under which a dataset's tokens are looked for, in this order."""
+
 LABELS = "labels"
 TARGETS = (LABELS, "label")
 MASKS = (LOSS_MASK, "completion_mask", "assistant_masks", "loss_mask")
@@ -13,3 +16,5 @@ POSITIONS = "position_ids"
 SEQUENCE_NUMBERS = "seq_idx"
 SEQUENCE_LENGTHS = "seq_lengths"
 SEQUENCE_OFFSETS = "cu_seqlens"
+STATING = (LABELS, *MASKS, SEQUENCE_NUMBERS, SEQUENCE_LENGTHS, SEQUENCE_OFFSETS)
+"""The columns that are there only to decide labels or bounds."""

@@ -20,10 +20,13 @@ class AccelerateLoader(PreparedLoader):
     samples. Each whole pass moves to the next epoch.
 
     Args:
+        resumes: Pass False for an evaluation set, to keep its place out of the checkpoints.
         **loader_options: Those of `StreamingDataLoader`.
     """
 
-    def __init__(self, accelerator: Any, dataset: RankDataset, **loader_options: Any) -> None:
+    def __init__(
+        self, accelerator: Any, dataset: RankDataset, *, resumes: bool = True, **loader_options: Any
+    ) -> None:
         if not isinstance(dataset, RankDataset):
             raise UsageError(
                 f"AccelerateLoader needs a StreamingDataset, not a {type(dataset).__name__}."
@@ -32,7 +35,8 @@ class AccelerateLoader(PreparedLoader):
         self._stepped = self._position
         """The place after the last batch whose gradient has reached the weights."""
         self._hooked: weakref.WeakSet[Any] = weakref.WeakSet()
-        accelerator.register_for_checkpointing(self)
+        if resumes:
+            accelerator.register_for_checkpointing(self)
 
     @property
     def epoch(self) -> int:
@@ -89,6 +93,9 @@ class AccelerateLoader(PreparedLoader):
                 stacklevel=4,
             )
         return 0
+
+    def _pass_state(self) -> dict[str, Any]:
+        return super()._pass_state() | {"_stepped": self._stepped}
 
     def _note_step(self, share: Share, step: int) -> None:
         if self._accelerator.sync_gradients:

@@ -70,7 +70,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         checkpoint = resume_from_checkpoint or None
         if checkpoint is True:  # If there is none, Trainer says so.
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        run = self._shardfmt_run = TrainerRun(self.args, checkpoint)
+        run = self._shardfmt_run = TrainerRun(self.args, checkpoint, self.callback_handler)
         trainer_state.add_callback(self, run)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)

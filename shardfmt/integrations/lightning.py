@@ -95,6 +95,8 @@ class ResumingCallback(_Callback):
             batches["current"] = dict.fromkeys(_STAGES, done)
             batches["is_last_batch"] = False
             _reopen(loop["epoch_progress"])
+        elif self._stepped and not loop["state_dict"].get("combined_loader"):
+            loop["state_dict"]["combined_loader"] = [self._stepped[0]]  # `validate` has dropped it.
 
     def _note_step(self, trainer: Any, batches: int) -> None:
         loader = _training_loader(trainer)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardfmt.batch.cursor import Cursor
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Ints
 from shardfmt.models.collator_check import checked_collator
@@ -31,6 +32,7 @@ class PreparedLoader:
     # Accelerate reads these two from the loader that is running.
     end_of_dataloader = False
     remainder = 0
+    _open_passes = 0
 
     def __init__(
         self, accelerator: Any, dataset: RankDataset, collate_fn: Any = None, **loader_options: Any
@@ -47,7 +49,9 @@ class PreparedLoader:
         from accelerate.utils import send_to_device
 
         accelerator, share = self._accelerator, self._dataset._share(self._cursor.start)
+        interrupted = self._pass_state() if self._open_passes else None
         self.end_of_dataloader = False
+        self._open_passes += 1
         accelerator.gradient_state._add_dataloader(self)
         try:
             with closing(self._loader.__iter__()) as batches:
@@ -56,7 +60,12 @@ class PreparedLoader:
                     batch = self._finished(batch)
                     yield send_to_device(batch, accelerator.device, accelerator.non_blocking)
         finally:
-            accelerator.gradient_state._remove_dataloader(self)
+            self._open_passes -= 1
+            if not self._open_passes:  # This removes it for all its passes.
+                accelerator.gradient_state._remove_dataloader(self)
+            # A look at a few batches gives the loader back as the outer pass had it.
+            if interrupted and self._open_passes and self._step and self._step[0] is share:
+                vars(self).update(interrupted)
 
     def gather(self, tensors: Any) -> Any:
         """All ranks' values for the real rows of the latest batch, in the epoch's order.
@@ -86,9 +95,20 @@ class PreparedLoader:
 
         return recursively_apply(real_rows, tensors)
 
+    def _twin(self) -> "PreparedLoader":
+        """A loader of the same batches, whose passes do not move this one."""
+        twin = copy.copy(self)
+        twin._loader = copy.copy(self._loader)
+        twin._cursor = twin._loader._cursor = Cursor(self._dataset._cursor)
+        return twin
+
     def _finished(self, batch: Any) -> Any:
         """The batch as the trainer is to get it."""
         return batch
+
+    def _pass_state(self) -> dict[str, Any]:
+        """The attributes that describe the pass that yielded last."""
+        return {"_step": self._step, "end_of_dataloader": self.end_of_dataloader}
 
     def _note_step(self, share: Share, step: int) -> None:
         self._step = share, np.arange(*share.deal.taken(np.array([step, step + 1])))

@@ -84,7 +84,9 @@ class TrainerLoader(PreparedLoader):
 
     def _for_model(self, batch: Mapping[str, Any]) -> Any:
         """What Trainer's default collator would make of a layout's rows."""
-        kept = {"labels" if key == "label" else key: value for key, value in batch.items()}
+        kept = dict(batch)
+        if "label" in kept:
+            kept.setdefault("labels", kept.pop("label"))
         if self._needs_labels and "labels" not in kept and "attention_mask" in kept:
             kept["labels"] = kept["input_ids"].masked_fill(kept["attention_mask"] == 0, IGNORE)
         return _only(self._keys, kept)

@@ -20,8 +20,8 @@ from shardfmt.plan.state import Position
 class TrainerRun(TrainerCallback):  # type: ignore[misc]
     """Keeps the loader's place in Trainer's state, and Trainer's epoch in step with the loader."""
 
-    def __init__(self, args: Any, checkpoint: str | None) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, args: Any, checkpoint: str | None, callbacks: Any) -> None:
+        self._checkpoint, self._callbacks = checkpoint, callbacks
         self._resumed = None if checkpoint is None else trainer_state.state_in(checkpoint)
         self.ignores_data_skip = args.ignore_data_skip
         """The user's own setting."""
@@ -49,6 +49,8 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         args.ignore_data_skip = self.ignores_data_skip  # Trainer has read it, and will save it.
         state.num_train_epochs = self._epochs
+        # Callbacks may read the loader that they are given, and must not move the training's place.
+        self._callbacks.train_dataloader = self._loader._twin()
         self.hooks.close()  # After running out of memory, Trainer may begin again.
         self.hooks = keep_samples_apart(model, self._loader._layout)
         self._note_place(state)

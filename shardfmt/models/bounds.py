@@ -22,11 +22,11 @@ from shardfmt.errors import UsageError
 from shardfmt.models.leaks import CannotTell, LeakTrial
 from shardfmt.models.probe import Batch, Probe
 from shardfmt.models.releases import attends_by_mask, outdated_library
-from shardfmt.plan.layouts import Layout
+from shardfmt.plan.layouts import Layout, Pack
 from shardfmt.torch.attention import MEANT_TO_MIX, flash_bounds, has_bounds, sample_starts
 
-_OWN_BOUNDS = ("attention_mask", "segment_ids", "cu_seqlens")
-"""With any of these, the user keeps the samples apart, and `position_ids` do not have to."""
+_OWN_BOUNDS = ("segment_ids", "cu_seqlens")
+"""A backbone that names one of these may keep the samples apart without `position_ids`."""
 _USE_MASK = 'Use Pack(..., attention="causal_mask"), or "bidirectional_mask" for an encoder.'
 _USE_PAD = "Give each sample a row with Pad(group_by_length=True)."
 
@@ -39,9 +39,9 @@ def keep_samples_apart(
     The hooks leave alone any call whose rows are not packed, as in generation.
     """
     hooks = ExitStack()
-    if has_bounds(layout):
+    if isinstance(layout, Pack) and has_bounds(layout):
         for backbone in _backbones(model):
-            bounds = _Bounds(backbone, turns_cache_off)
+            bounds = _Bounds(backbone, layout.seq_len, turns_cache_off)
             if bounds.has_work:
                 before = backbone.register_forward_pre_hook(bounds.before, with_kwargs=True)
                 hooks.enter_context(before)
@@ -72,9 +72,10 @@ def _backbones(model: torch.nn.Module) -> list[torch.nn.Module]:
 class _Bounds:
     """The hooks of one backbone. It is tried once, and refused at its first packed batch."""
 
-    def __init__(self, backbone: Any, turns_cache_off: bool) -> None:
+    def __init__(self, backbone: Any, width: int, turns_cache_off: bool) -> None:
         probe = Probe(backbone)
-        self._names = list(probe.parameters)
+        self._names, self._width = list(probe.parameters), width
+        self._own_bounds = [key for key in _OWN_BOUNDS if key in self._names]
         self._takes_bounds = probe.takes("cu_seq_lens_q")
         self._turns_cache_off = turns_cache_off and probe.takes("use_cache")
         self.is_recurrent = _is_recurrent(backbone)
@@ -88,12 +89,15 @@ class _Bounds:
         call = dict(zip(self._names, args, strict=False)) | kwargs
         asked = call.get("use_cache")
         is_cached = getattr(backbone.config, "use_cache", False) if asked is None else asked
+        has_flat_mask = getattr(call.get("attention_mask"), "ndim", 0) == 2
+        may_leak = has_flat_mask or (is_cached and self._turns_cache_off)
         # Before any look at the values, which would wait for the GPU and break a compiled graph.
-        if not (self._needs_bounds or self._fault or (is_cached and self._turns_cache_off)):
+        if not (self._needs_bounds or self._fault or may_leak) or not self._is_packed(call):
             return None
-        if not self._is_packed(call):
-            return None
-        if self._fault and (self.is_recurrent or all(call.get(k) is None for k in _OWN_BOUNDS)):
+        if has_flat_mask:  # It would hide the bounds, and padding is a segment of its own anyway.
+            call["attention_mask"] = None
+        has_own = (call.get(key) is not None for key in {"attention_mask", *self._own_bounds})
+        if self._fault and (self.is_recurrent or not any(has_own)):
             raise UsageError(self._fault)
         if self.is_recurrent:
             if call.get("position_ids") is None:
@@ -113,12 +117,16 @@ class _Bounds:
         if any(hasattr(value, "get_seq_length") for value in call.values()):  # It is generating.
             return False
         positions, mask = call.get("position_ids"), call.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask.all():  # Padded rows.
-            return False
+        is_padded = isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask.all()
         if positions is None:  # A backbone that has no use for positions may never be given them.
-            return "position_ids" not in self._names and torch.is_grad_enabled()
+            tokens = call.get("input_ids")
+            is_full_width = tokens is not None and tokens.shape[-1] == self._width
+            is_ours = is_full_width or (torch.is_grad_enabled() and not is_padded)
+            return "position_ids" not in self._names and is_ours
         if positions.ndim != 2:
             return False
+        if is_padded:
+            return _restarts_in_view(positions, mask)
         # Stored positions may run on from one sample into the next, which only given bounds show.
         return call.get("cu_seq_lens_q") is not None or bool(sample_starts(positions)[:, 1:].any())
 
@@ -133,7 +141,7 @@ class _Bounds:
                     "layers. Leave out Pack's attention, and they get their bounds."
                 )
             return call
-        call = call | {"attention_mask": None}  # It holds only ones, and would hide the bounds.
+        call = call | {"attention_mask": None}
         if call.get("cu_seq_lens_q") is None:
             call |= flash_bounds(sample_starts(positions))
         if self.is_recurrent:  # Their kernels take bounds only for a batch of one row.
@@ -165,6 +173,15 @@ class _Bounds:
             return None
         is_mendable = not self.is_recurrent and trial.is_mended_by_mask()
         return f"{leak}\n{_USE_MASK if is_mendable else _USE_PAD} {MEANT_TO_MIX}"
+
+
+def _restarts_in_view(positions: torch.Tensor, mask: Any) -> bool:
+    """Whether a row's positions start again among the tokens that a 2D mask shows."""
+    if positions.shape != mask.shape:
+        return False
+    shown = mask != 0
+    first = positions.gather(1, shown.int().argmax(1, keepdim=True))
+    return bool(((shown & (positions <= first)).sum(1) > 1).any())
 
 
 def _is_recurrent(backbone: Any) -> bool:

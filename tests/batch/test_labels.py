@@ -305,8 +305,8 @@ def test_samples_that_are_truncated_to_no_label_are_counted_and_told(chats, layo
 
 def test_replies_that_are_split_from_their_prompts_are_counted_and_told(chats):
     plan = StreamingDataset(chats, batch_size=2, layout=Pack(8)).plan()
-    assert (plan["split_samples"], plan["parted_samples"]) == (3, 3)
-    assert said(chats, Pack(8))[1].startswith("3 samples like sample 1, will be split between")
+    assert (plan["split_samples"], plan["parted_samples"]) == (3, 2)
+    assert said(chats, Pack(8))[1].startswith("2 samples like sample 1, will be split between")
     assert 'strategy="concat" cuts anywhere' in said(chats, Pack(8, strategy="concat"))[1]
     assert len(said(chats, Pack(11))) == len(said(chats, Pack(8, overlong="drop"))) == 1
 
@@ -316,9 +316,9 @@ def test_the_plan_command_ends_with_the_account(chats):
     result = cli(*arguments)
     assert [" ".join(line.split()) for line in result.stdout.splitlines()[-4:]] == [
         "Split 3 samples, such as sample 1",
-        "Trained on 34.0% of the tokens",
-        "No label 1 sample, such as sample 2",
-        "Prompt cut 3 samples, such as sample 1",
+        "Trained on 29.8% of the tokens",
+        "No label 2 samples, such as sample 2",
+        "Prompt cut 2 samples, such as sample 1",
     ]
     assert result.stderr.count("Warning") == 2
     ignored = cli(*arguments, "--json", "--ignore", "completion_mask")
@@ -328,3 +328,49 @@ def test_the_plan_command_ends_with_the_account(chats):
 def test_splitting_plain_text_with_stored_labels_gets_no_warning(tmp_path):
     write(tmp_path, [{"input_ids": [1] * n, "labels": [X] + [1] * (n - 1)} for n in (5, 30)])
     assert said(tmp_path, Pack(8)) == said(tmp_path, Pack(8, strategy="concat")) == []
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"completion_mask": [[0, 1]]}, "'completion_mask' in .* is not obeyed"),
+        ({"labels": "[-100, 6]"}, "'labels' in .* is not obeyed"),
+        ({"response_mask": [0, 1]}, "Pass loss_mask='response_mask'"),
+    ],
+)
+def test_labels_or_masks_that_are_not_obeyed_get_a_warning(tmp_path, stated, message):
+    data = write(tmp_path, [{"input_ids": [5, 6], **stated}])
+    with pytest.warns(UserWarning, match=message):
+        batch(data, Pack(2))
+    assert batch(data, Pack(2, ignore=list(stated)))["labels"] == [[X, 6]]
+
+
+def test_a_mask_does_not_belong_to_a_list_of_floats(tmp_path):
+    data = write(tmp_path, [{"tokens": [5, 6, 7], "loss_mask": [1], "log_probs": [-0.5]}])
+    with pytest.raises(UsageError, match=r"'loss_mask' in .* does not fit"):
+        batch(data, Pack(4))
+
+
+def test_a_target_that_the_inputs_padding_cuts_gets_a_warning(tmp_path):
+    record = {"input_ids": [5, 0, 0], "attention_mask": [1, 0, 0], "labels": [11, 12, 13]}
+    with pytest.warns(UserWarning, match="sample 0 has 'labels' where its 'attention_mask' is 0"):
+        batch(write(tmp_path, [record]), Pad())
+
+
+def test_padding_and_bounds_are_no_prompts(tmp_path):
+    record = {"input_ids": [1] * 8, "labels": [1] * 8}
+    padded, packed = {"attention_mask": [0, 0] + [1] * 6}, {"seq_lengths": [2, 2, 4]}
+    for name, stated in (("padded", padded), ("packed", packed)):
+        assert said(write(tmp_path / name, [record | stated]), Pack(4)) == []
+
+
+@pytest.mark.parametrize(
+    "layout", [Pack(4), Pack(4, overlong="truncate"), Pad(4, overlong="split")]
+)
+def test_the_trained_share_is_that_of_the_batches(chats, layout):
+    dataset = StreamingDataset(chats, batch_size=9, layout=layout)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        rows = list(dataset)
+    labels, tokens = (sum(int((row[k] > 0).sum()) for row in rows) for k in ("labels", "input_ids"))
+    assert dataset.plan()["trained_share"] == pytest.approx(labels / tokens)

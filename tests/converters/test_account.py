@@ -136,3 +136,13 @@ def test_the_command_prints_the_account_as_text(tmp_path):
     result = cli("convert", source.name, "-o", "out", *flags, cwd=tmp_path)
     assert "1 sample, 66 tokens, 13 of them trained on (19.7%)" in result.stdout
     assert "without 1 duplicate, at a\\u001b%s.jsonl, line 2" in result.stdout and not result.stderr
+
+
+def test_leaving_out_stored_labels_or_every_record_is_told(tmp_path, told):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"tokens": [5, 6], "labels": [-100, 6]}])
+    (line,), said = told(source, tmp_path / "whole")
+    assert "2 tokens, 1 of them trained on" in line and not said
+    _, (said,) = told(source, tmp_path / "tokens", columns=["tokens"])
+    assert "1 sample with 'labels', which --columns (columns=) leaves out" in said
+    _, (said,) = told(source, tmp_path / "none", filter=lambda record: False)
+    assert "is empty, as the filter has kept no record" in said

@@ -242,3 +242,10 @@ def test_mds_shards_that_no_index_lists_do_not_vanish_without_a_word(tmp_path):
     (small_mds(tmp_path / "parts/1") / "index.json").unlink()
     with pytest.raises(InputError, match=r"parts/1 holds MDS shards but no index\.json"):
         read(tmp_path / "parts")
+
+
+def test_a_title_with_two_numbers_is_no_series(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("best-1-of-16", "top_100_of_2024"):
+        (tmp_path / f"in/{name}.jsonl").write_text('{"n": 1}\n')
+    assert len(shardfmt.convert(tmp_path / "in", tmp_path / "out", workers=1)) == 2

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -208,3 +209,13 @@ def test_a_file_that_a_field_of_a_unit_names_is_input(tmp_path):
     (tmp_path / "a.txt").write_text("2")
     with pytest.raises(StorageError, match="changed: the input"):
         shardfmt.convert(Parts(), tmp_path / "out")
+
+
+def test_a_rerun_notices_the_arguments_of_the_command_line(tmp_path, monkeypatch):
+    def convert(number):
+        monkeypatch.setattr("sys.argv", ["train.py", number])
+        return shardfmt.convert(TABLE, tmp_path, map=lambda _: {"n": sys.argv[1]}, workers=1)
+
+    assert convert("2")[0]["n"] == convert("2")[0]["n"] == "2"
+    with pytest.raises(shardfmt.ShardfmtError, match="map"):
+        convert("5")

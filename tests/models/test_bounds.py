@@ -107,3 +107,25 @@ def test_generation_and_rows_without_bounds_are_left_alone():
     for layout in (None, Pad(), Pack(8, keys=["input_ids", "labels"])):
         with keep_samples_apart(leaky, layout):
             assert not leaky._forward_pre_hooks
+
+
+@pytest.mark.parametrize("hidden", [[], [7], [2, 7]])
+def test_a_flat_mask_beside_packed_positions_does_not_hide_the_bounds(hidden):
+    model, mask = tiny.model("llama"), torch.ones(2, 8, dtype=torch.int64)
+    mask[:, hidden] = 0
+    with keep_samples_apart(model, Pack(8)):
+        torch.testing.assert_close(model(**BATCH, attention_mask=mask)[0], model(**BATCH)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("bloom", {}),
+        ("distilbert", {"attention_mask": torch.ones(2, 8, dtype=torch.int64)}),
+        ("distilbert", {"segment_ids": BATCH["position_ids"]}),
+    ],
+)
+def test_a_leaking_model_is_refused_in_evaluation_and_with_bounds_that_it_ignores(kind, more):
+    model = tiny.model(kind)
+    with keep_samples_apart(model, Pack(8)), torch.no_grad(), pytest.raises(UsageError):
+        model(**BATCH, **more)

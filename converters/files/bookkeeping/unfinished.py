@@ -58,7 +58,9 @@ def check_series(folder: Store, names: Collection[str], data: Collection[str]) -
     chosen = set(data)
     for files in series.values():
         taken = [(number, total) for number, total, name in files if name in chosen]
-        if not taken:
+        # Alone, a name such as best-1-of-16.jsonl is taken for a title, unless zeros pad it.
+        is_padded = any(re.search(r"(?<!\d)0\d+[-_]of[-_]", name) for _, _, name in files)
+        if not taken or not (is_padded or len(files) > 1):
             continue
         first, total = files[0][2], taken[0][1]
         if len(set(taken)) < len(taken) or any(each != total for _, each in taken):

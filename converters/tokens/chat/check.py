@@ -21,7 +21,7 @@ from shardfmt.errors import RecordError
 
 _ADVICE = (
     "Look with `shardfmt cat --decode`. To keep it, pass another --chat-template "
-    "(chat_template=), such as chatml."
+    "(chat_template=). chatml keeps most things."
 )
 LEFT_OUT = {
     "text": Finding("with a turn's text that the chat template leaves out or changes", _ADVICE),

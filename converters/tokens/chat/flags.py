@@ -32,6 +32,8 @@ def switched_off(turns: list[Turn], findings: set[Finding]) -> set[int]:
         if type(content := turn.get("content")) is list:
             keys = (key for part in content if type(part) is dict for key in part)
             findings.update(_not_obeyed(key, "a part") for key in keys if _is_about_loss(key))
+        if turn.get("label") is False and is_reply(turn):
+            findings.add(_not_obeyed("label", "a reply"))
         for key in filter(_is_about_loss, turn) if len(turn) > 2 else ():
             weight = _weight(number, key, turn[key])
             if not is_reply(turn):

@@ -44,4 +44,4 @@ def _is_plain_part(item: Any) -> bool:
     if type(item) is not dict or "type" not in item:
         return type(item) is dict and item.keys() == {"text"}
     is_medium = any(word in str(item["type"]) for word in ("image", "audio", "video"))
-    return is_medium or read_part(item) is not None
+    return is_medium or (str(item["type"]) in _PASSAGES and read_part(item) is not None)

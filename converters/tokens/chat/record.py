@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 from shardfmt.converters.findings import Finding
 from shardfmt.converters.tokens.chat.check import LEFT_OUT
-from shardfmt.converters.tokens.chat.turns import Chat, parsed, role_of, turns_of
+from shardfmt.converters.tokens.chat.turns import (
+    Chat,
+    Turn,
+    function_of,
+    is_reply,
+    parsed,
+    role_of,
+    turns_of,
+)
 from shardfmt.errors import RecordError
 
 _KWARGS = "chat_template_kwargs"
@@ -16,13 +24,25 @@ _NOT_GIVEN = {
     "enable_thinking": f"Move it into a field {_KWARGS!r}",
     "reasoning_effort": f"Move it into a field {_KWARGS!r}",
 }
-FIELDS = ("tools", "documents", "system", _KWARGS, *_NOT_GIVEN)
+FIELDS = ("tools", "documents", "system", _KWARGS, *_NOT_GIVEN, "prompt", "completion")
 """Those that are looked at beside the turns."""
 
 _SET_BY_US = {"messages", "add_generation_prompt"}
 _SECOND_SYSTEM = Finding(
     "with a field 'system' that is left out, as the turns have another system prompt",
     "Join the two, or remove the field, with --map (map=).",
+)
+_HALF_A_CHAT = Finding(
+    "with turns in 'prompt' or 'completion' beside the chat, which are left out",
+    "Join the prompt's turns and the reply's into one field with --map (map=).",
+)
+_EMPTY_REPLY = Finding(
+    "with an empty reply",
+    "It teaches the model to end its turn at once. Leave such chats out with --filter (filter=).",
+)
+_NO_JSON = Finding(
+    "with a tool call whose arguments are not valid JSON",
+    "They are trained on as they are. Mend them with --map (map=), or use --filter (filter=).",
 )
 
 
@@ -42,11 +62,15 @@ def read_record(
     Raises `RecordError`, with a message that follows the chat field's name.
     """
     turns = turns_of(given.get(chat_field))
-    findings: set[Finding] = set()
+    findings = _oddities(turns)
     if not kwargs and not any(map(given.__contains__, FIELDS)):
         return Record(Chat(turns), {}, findings, False)
     names = (name for name in FIELDS if name in given and name != chat_field)
     fields = {name: given[name] for name in names if not _is_blank(given[name])}
+
+    other_half = "completion" if chat_field == "prompt" else "prompt"
+    if type(fields.get(other_half)) is list and (chat_field == "prompt" or is_reply(turns[0])):
+        findings.add(_HALF_A_CHAT)
 
     own = parsed(fields.get(_KWARGS, {}))
     if not isinstance(own, dict):
@@ -75,6 +99,23 @@ def read_record(
         is_wanted["functions"] = fields.get("functions") not in ([], "[]") and not lists[0]
         findings.update(_not_given(name) for name in fields if is_wanted.get(name))
     return Record(Chat(turns, *lists), variables, findings, adds_system)
+
+
+def _oddities(turns: list[Turn]) -> set[Finding]:
+    """What the template will write faithfully, though nobody wants to train on it."""
+    found = set()
+    for turn in turns:
+        if (
+            turn.get("content") == ""
+            and turn.keys() <= {"role", "content", "parts"}
+            and is_reply(turn)
+        ):
+            found.add(_EMPTY_REPLY)
+        for call in turn.get("tool_calls", ()):
+            arguments = function_of(call).get("arguments")
+            if type(arguments) is str and arguments[:1] in "{[" and parsed(arguments) is arguments:
+                found.add(_NO_JSON)
+    return found
 
 
 def _is_blank(value: Any) -> bool:

@@ -38,6 +38,7 @@ OTHER_TEXT_KEYS = {
 """Keys of a turn that only some templates write, with the kind of passage that each holds."""
 
 _PLAIN = ("user", "assistant")
+_OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
 _CALLERS = ("function_call", "tool_call")
 _SPEAKERS = USUAL_ROLES | SIMILAR_ROLES | dict.fromkeys(_CALLERS, "assistant")
 _NAMES = {str: "a string", dict: "an object", list: "a list", bool: "a boolean"}
@@ -79,7 +80,7 @@ def turns_of(given: Any) -> list[Turn]:
     turns = []
     for number, turn in enumerate(given, 1):
         try:
-            turns.append(_turn(turn))
+            turns += _with_results_apart(_turn(turn))
         except RecordError as error:
             raise RecordError(f"has a bad turn {number}: {error}. Fix the record.") from None
     return turns
@@ -141,6 +142,20 @@ def _turn(given: Any) -> Turn:
     return turn
 
 
+def _with_results_apart(turn: Turn) -> list[Turn]:
+    """Anthropic's tool results are parts of the user's turn, but templates want turns for them."""
+    if turn["role"] != "user" or type(parts := turn.get("content")) is not list:
+        return [turn]
+    results = [part for part in parts if type(part) is dict and part.get("type") == "tool_result"]
+    turns = [
+        {"role": "tool", "content": part.get("content") or ""}
+        | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {})
+        for part in results
+    ]
+    rest = [part for part in parts if part not in results]
+    return [*turns, turn | {"content": rest}] if rest or not results else turns
+
+
 def _holds_calls(turn: Turn) -> bool:
     calls = calls_of(parsed(turn.get("content")))
     return all("name" in function_of(call) for call in calls)
@@ -152,7 +167,9 @@ def _from_sharegpt(turn: Turn) -> Turn:
     if name not in _SPEAKERS:
         raise RecordError(f"'from' is {speaker!r:.60}, not one of {options.quoted(_SPEAKERS)}")
     role = name if name in _CALLERS else _SPEAKERS[name]
-    return {"role": role, **({} if value is None else {"content": value}), **turn}
+    if value is not None and not turn.get("content"):
+        turn["content"] = value
+    return {"role": role, **turn}
 
 
 def _complete(turn: Turn) -> None:
@@ -160,8 +177,8 @@ def _complete(turn: Turn) -> None:
     if "function_call" in turn and not turn.get("tool_calls"):
         turn["tool_calls"] = calls_of(parsed(turn["function_call"]))
     if reasoning := [turn[key] for key in REASONING_KEYS if key in turn]:
-        turn.setdefault("thinking", reasoning[0])
-        turn["reasoning_content"] = reasoning[0]
+        turn["reasoning_content"] = next(filter(None, reasoning), reasoning[0])
+        turn["thinking"] = turn.get("thinking") or turn["reasoning_content"]
     if "tool_calls" in turn:
         turn["tool_calls"] = _checked_calls(parsed(turn["tool_calls"]))
     has_more = turn.get("tool_calls") or reasoning or not turn.keys().isdisjoint(OTHER_TEXT_KEYS)
@@ -175,13 +192,23 @@ def _checked_calls(calls: Any) -> list[dict[str, Any]]:
         type(call) is dict and "name" in function_of(call) for call in calls
     ):
         raise RecordError("its tool calls are not a list of objects that each name a function")
-    # OpenAI's API gives "" for no arguments, which is not JSON.
-    return [
-        with_function(call, {"arguments": "{}"})
-        if function_of(call).get("arguments") == ""
-        else call
-        for call in calls
-    ]
+    return list(map(_with_usual_arguments, calls))
+
+
+def _with_usual_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Arguments under their usual key. JSON text is encoded once, and has its letters unescaped."""
+    function = function_of(call)
+    given = arguments = function.get("arguments")
+    if given is None:
+        arguments = next(filter(None, map(function.get, _OTHER_ARGUMENT_KEYS)), None)
+    with suppress(ValueError, RecursionError):
+        while isinstance(arguments, str) and arguments.startswith('"'):
+            arguments = json.loads(arguments)
+    if arguments == "":  # OpenAI's API gives that for no arguments, which is not JSON.
+        arguments = "{}"
+    elif isinstance(arguments, str) and "\\u" in arguments and parsed(arguments) is not arguments:
+        arguments = json.dumps(parsed(arguments), ensure_ascii=False)
+    return call if arguments is given else with_function(call, {"arguments": arguments})
 
 
 def _name(value: Any) -> str:

@@ -23,7 +23,10 @@ def join_lightning(loader: BatchLoader) -> None:
     warn_if_untested(type(loop).__module__.partition(".")[0])
     if loop._combined_loader is None or loader not in loop._combined_loader.flattened:
         return
-    loop.trainer.callbacks = [callback := ResumingCallback(), *loop.trainer.callbacks]
+    callback, others = ResumingCallback(), loop.trainer.callbacks
+    # It comes first, but the learning-rate finder looks for its own callback in that place.
+    place = sum(type(each).__name__ == "_LRCallback" for each in others[:1])
+    loop.trainer.callbacks = [*others[:place], callback, *others[place:]]
     # The callback has missed the loading of a checkpoint, which the loop may have taken up already.
     if states := loop._combined_loader_states_to_load:
         restored = loop.state_dict()

@@ -68,6 +68,10 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
             "drops the tail": share.deal.tail == "drop",
             **self._order.others,
         }
+        if reading.get("sampler") == "random" and (share.deal.ranks, share.deal.tail) == (1, "pad"):
+            # One process gets the same rows in the same order, however they are cut into batches.
+            del reading["sampler's batch size"]
+            reading["rows done"] = reading.pop("batches done in it") * reading.pop("batch size")
         if batches and self._order.others:
             return {"reading": reading}
         # These rows are a stream's first, so `TrainerMixin` can go on from here on any cluster.

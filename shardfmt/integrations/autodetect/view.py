@@ -88,9 +88,12 @@ class MapView(RowView):
         others: dict[str, Any] = {}
         if sharing is None or sharing.sampler != "sequential":
             args = callers.trainer().args
+            uses_data_seed = (
+                args.data_seed is not None and args.accelerator_config.use_seedable_sampler
+            )
             others = {
                 "sampler": getattr(args, "train_sampling_strategy", sharing and sharing.sampler),
-                "sampler's seeds": [args.seed, args.data_seed],
+                "sampler's seed": args.data_seed if uses_data_seed else args.seed,
                 "sampler's batch size": sharing and sharing.batch_size,
             }
         return SampleOrder(self._numbering_for(sharing).share, others)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import accelerate
 import pytest
+import transformers
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import Trainer
@@ -96,3 +97,47 @@ def check_context_parallelism_is_refused_for_packed_rows_and_shares_padded_ones(
         shardfmt.AccelerateLoader(accelerator, dataset(folder, layout=Pack(8)))
     loader = shardfmt.AccelerateLoader(accelerator, dataset(folder, layout=LAYOUT))
     assert len(loader) == 6  # 21 rows, in batches of 2 on 2 pairs of processes.
+
+
+def check_callbacks_that_read_the_loader_do_not_move_the_mixins_place(folder):
+    class Reading(transformers.TrainerCallback):
+        def on_train_begin(self, *_, train_dataloader, **__):
+            assert len(list(train_dataloader)) == 11
+
+        on_epoch_end = on_train_begin
+
+        def on_step_end(self, *_, train_dataloader, **__):
+            next(iter(train_dataloader))
+
+    seen = []
+    for resumes in (False, True):
+        model, data = llama(), dataset(folder, layout=LAYOUT)
+        batches, callbacks = common.watch(model), [Reading(), common.StopAt(14)]
+        trainer = common.Trainer(model, arguments(folder), None, data, callbacks=callbacks)
+        trainer.train(resumes)
+        seen += batches
+    assert_two_shuffled_epochs(seen)
+
+
+def check_a_look_leaves_accelerates_pass_as_it_was(folder):
+    accelerator, gathered, steps = Accelerator(cpu=True, gradient_accumulation_steps=2), 0, []
+    data = dataset(folder, layout=LAYOUT, batch_size=8, tail="fill")
+    loader = shardfmt.AccelerateLoader(accelerator, data)
+    for batch in loader:
+        next(iter(loader))
+        gathered += len(loader.gather(batch["input_ids"]))
+        with accelerator.accumulate():
+            steps.append(accelerator.sync_gradients)
+    assert (gathered, steps) == (common.SAMPLES, [False, True, True])
+
+
+def check_an_evaluations_loader_may_stay_out_of_accelerates_checkpoints(folder):
+    firsts = []
+    for resumes in (False, True):
+        accelerator = Accelerator(cpu=True)
+        loader = shardfmt.AccelerateLoader(accelerator, dataset(folder), resumes=False)
+        if resumes:
+            accelerator.load_state(folder / "state")
+        firsts.append(plain(next(iter(loader))))
+        accelerator.save_state(folder / "state")
+    assert firsts[0] == firsts[1]

@@ -10,6 +10,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 import shardfmt
@@ -172,3 +173,22 @@ def check_the_callback_survives_spawning_and_refuses_another_loader(folder):
     trainer = lightning_trainer(callback, devices=1, strategy="auto")
     with pytest.raises(UsageError, match="needs one StreamingDataLoader"):
         trainer.fit(Counting(), DataLoader(dataset(folder, layout=None), 2))
+
+
+def check_a_stopped_run_that_is_validated_before_it_is_saved_resumes(folder):
+    module, data = Counting(), dataset(folder, layout=None, batch_size=4)
+    trainer = lightning_trainer(LightningCallback(), devices=1, strategy="auto", max_steps=2)
+    trainer.fit(module, StreamingDataLoader(data))
+    trainer.validate(module, [0], verbose=False)
+    trainer.save_checkpoint(folder / "last.ckpt")
+    resumed = fit(folder, 4, LightningCallback(), checkpoint=folder / "last.ckpt")
+    assert resumed.counts.tolist() == [2] * common.SAMPLES
+
+
+def check_the_learning_rate_finder_works(folder):
+    module, data = Counting(), dataset(folder, layout=None, batch_size=4)
+    module.lr = 1
+    trainer = lightning_trainer(devices=1, strategy="auto", default_root_dir=folder)
+    options = {"num_training": 4, "update_attr": False, "early_stop_threshold": None}
+    found = Tuner(trainer).lr_find(module, StreamingDataLoader(data), **options)
+    assert len(found.results["lr"]) == 4

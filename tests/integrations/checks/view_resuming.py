@@ -59,7 +59,7 @@ def check_another_mix_is_refused(folder):
 def check_another_seed_of_trainers_own_sampler_is_refused(folder):
     view, options = dataset(folder, layout=LAYOUT).as_map(), {"train_sampling_strategy": "random"}
     train(folder, view, stop=3, **options)
-    with pytest.raises(UsageError, match="sampler's seeds") as caught:
+    with pytest.raises(UsageError, match="sampler's seed") as caught:
         train(folder, view, seed=7, **options)
     assert "TrainerMixin" not in str(caught.value)
 
@@ -78,3 +78,10 @@ def check_a_stream_or_its_loader_is_refused_with_another_seed_too(folder):
             train(own, dataset(folder, layout=LAYOUT, seed=1), kind=kind)
         rest = train(own, dataset(folder, layout=LAYOUT), kind=kind)
         common.assert_two_shuffled_epochs(done + rest)
+
+
+def check_one_process_may_cut_the_same_random_order_into_other_batches(folder):
+    view, options = dataset(folder, layout=LAYOUT).as_map(), {"train_sampling_strategy": "random"}
+    done = train(folder, view, stop=3, per_device_train_batch_size=4, **options)
+    rest = train(folder, view, gradient_accumulation_steps=2, data_seed=42, **options)
+    assert sorted(common.samples_in(torch.cat(done + rest))) == sorted(common.ALL * 2)
