@@ -1,13 +1,15 @@
 """Copying a window's columns out of its blocks, into one narrow array for each."""
 
+import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.batch.columns import TokenColumns
-from shardfmt.batch.memory import window_array
 from shardfmt.errors import UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Ints
@@ -16,6 +18,7 @@ from shardfmt.format.manifest import manifest_file
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import as_struct, compact_type
 
+_WORTH_MAPPING = 2**21
 _TOKENS_BETWEEN_RELEASES = 50_000_000  # About four windows. After each, it would cost a tenth.
 
 
@@ -52,7 +55,7 @@ class TokenReader:
 
     def read(self, tables: Iterable[pa.Table], tokens: int) -> TokenSamples:
         """The samples in `tables`, which should have this many tokens in all."""
-        per_token = {name: window_array(tokens, dtype) for name, dtype in self._dtypes.items()}
+        per_token = {name: _mapped(tokens, dtype) for name, dtype in self._dtypes.items()}
         lengths, structs, ends = [], [], dict.fromkeys(per_token, 0)
         for table in tables:
             for name, values in per_token.items():
@@ -108,3 +111,13 @@ def signed(reader: Reader, name: str, values: Array) -> Array:
             "tensor.\nLeave the column out with columns=, or read plain samples (layout=None)."
         )
     return values.view(np.int64)
+
+
+def _mapped(count: int, dtype: np.dtype[Any]) -> Array:
+    """Memory that goes back to the system when it is freed. `malloc` would keep old windows."""
+    if count * dtype.itemsize < _WORTH_MAPPING:
+        return np.empty(count, dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has large pages, which speed up gathering.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)
