@@ -32,6 +32,7 @@ class Grid:
         used = np.diff(offsets_of(lengths)[row_ends])
         batch_widths = widths(used, batch_sizes)
         self._shapes = list(zip(sizes, batch_widths.tolist(), strict=True))
+        self._gathered: kernel.Gathered = {}
         self._widest = int(batch_widths.max())
 
         # A row's padding starts as a copy of its last piece. Its origin is then moved to the second
@@ -68,7 +69,7 @@ class Grid:
             dtype = np.dtype(np.int64)
             if self.narrow:
                 dtype = kernel.narrowest(origins, self._widest, first or 0, *room_for)
-        return kernel.tensors(origins, self._segments, self._shapes, dtype, first)
+        return kernel.tensors(origins, self._segments, self._shapes, dtype, first, self._gathered)
 
     def index_of_rows(self) -> Iterator[Ints]:
         """The sample of each row, which must be one piece; -1 for filler."""

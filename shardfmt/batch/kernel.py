@@ -23,6 +23,8 @@ COUNT = None
 
 Origin = Array | int | None
 Shape = tuple[int, int]
+Gathered = dict[tuple[int, ...], tuple[int, Array]]
+"""For some origins: the batch at which NumPy last gathered cells from them, and those cells."""
 
 # A few long samples, or a fixed length, can make batches hundreds of times the size of their data.
 _CELLS_AT_ONCE = 2**21
@@ -46,14 +48,18 @@ def tensors(
     shapes: Sequence[Shape],
     dtype: np.dtype[Any],
     first: int | None = None,
+    gathered: Gathered | None = None,
 ) -> Iterator[Array]:
     """A new array of each shape, filled with the segments in turn, each when it is asked for.
 
     `dtype` must hold all the values. With `first`, each segment begins with that value instead.
+    Calls with the same segments may share `gathered`, so that labels reuse the tokens' work.
     Raises IndexError if a segment lies outside its origin, or does not end where its array does.
     """
     if compiled is None or dtype.kind == "f":
-        yield from _with_numpy(origins, segments, shapes, dtype, first)
+        yield from _with_numpy(
+            origins, segments, shapes, dtype, first, {} if gathered is None else gathered
+        )
         return
     write, number = compiled.write_segments, 0
     for shape in shapes:
@@ -99,6 +105,7 @@ def _with_numpy(
     shapes: Sequence[Shape],
     dtype: np.dtype[Any],
     first: int | None,
+    gathered: Gathered,
 ) -> Iterator[Array]:
     """One array is too small to repay NumPy's calls, so many are laid out at once, still narrow."""
     sizes = np.array(shapes, np.int64).reshape(-1, 2).prod(axis=1)
@@ -107,9 +114,17 @@ def _with_numpy(
     if segments[: bounds[-1], 2].min(initial=0) < 0 or not np.array_equal(offsets[bounds], edges):
         raise IndexError("A segment lies outside its array.")
     firsts = np.unique(edges[1:] // _CELLS_AT_ONCE, return_index=True)[1]
+    key = tuple(0 if isinstance(origin, int) else id(origin) for origin in origins)
     for start, stop in pairwise([*firsts.tolist(), len(shapes)]):
         some, cell_edges = segments[bounds[start] : bounds[stop]], edges[start : stop + 1]
-        cells, places, constants = _end_to_end(origins, some, first)
+        gathered_at, cells = gathered.get(key, (None, np.zeros(0)))
+        if gathered_at == start:  # They may hold other constants.
+            wrong = [isinstance(origin, int) for origin in origins]
+        else:
+            cells = _end_to_end(origins, some)
+            gathered[key] = start, cells
+            wrong = [isinstance(o, int) and holding(cells.dtype, o) != cells.dtype for o in origins]
+        places, constants = _corrections(origins, some, wrong, first)
         cell_edges = cell_edges - edges[start]
         place_edges = places.searchsorted(cell_edges)
         places -= cell_edges[:-1].repeat(np.diff(place_edges))
@@ -121,13 +136,10 @@ def _with_numpy(
             yield out.reshape(shape)
 
 
-def _end_to_end(
-    origins: tuple[Origin, ...], segments: Ints, first: int | None
-) -> tuple[Array, Ints, Ints]:
-    """The segments end to end in a narrow type, and the places and values of some corrections.
+def _end_to_end(origins: tuple[Origin, ...], segments: Ints) -> Array:
+    """The segments in a type that holds their arrays' values, but perhaps not their constants.
 
-    The type holds the arrays' values, but perhaps not `first` or a constant such as -100. Widening
-    all cells for their sake would be slow, so the caller puts those in once it has widened a batch.
+    Widening all cells for the sake of -100 would be slow, so that is put in afterwards.
     """
     numbers, starts, lengths = segments.T.copy()
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(origins):
@@ -135,24 +147,29 @@ def _end_to_end(
     longest = int(lengths.max(initial=0))
     dtype = narrowest([each for each in origins if not isinstance(each, int)], longest)
     arrays = []
-    is_too_wide, constants = np.zeros(len(origins), bool), np.zeros(len(origins), np.int64)
     for number, origin in enumerate(origins):
         here = numbers == number
         if not isinstance(origin, np.ndarray):
             starts[here] = 0
             values = np.arange(longest) if origin is COUNT else np.full(longest, origin)
             arrays.append(values.astype(dtype))
-            if origin is not COUNT and holding(dtype, origin) != dtype:
-                is_too_wide[number], constants[number] = True, origin
         elif origin.dtype == dtype:
             arrays.append(origin)
         else:  # Only what is needed of it is widened.
-            arrays.append(gather([origin], 0 * starts[here], starts[here], lengths[here]))
-            arrays[-1], starts[here] = arrays[-1].astype(dtype), offsets_of(lengths[here])[:-1]
-    cells = gather(arrays, numbers, starts, lengths)
+            arrays.append(joined(origin, starts[here], lengths[here]).astype(dtype))
+            starts[here] = offsets_of(lengths[here])[:-1]
+    return gather(arrays, numbers, starts, lengths)
 
-    counts = np.where(is_too_wide[numbers], lengths, (lengths > 0) & (first is not None))
-    places, values = ranges(offsets_of(lengths)[:-1], counts), constants[numbers].repeat(counts)
+
+def _corrections(
+    origins: tuple[Origin, ...], segments: Ints, wrong: list[bool], first: int | None
+) -> tuple[Ints, Ints]:
+    """The places of `first`, and of the constants that the cells have `wrong`, and their values."""
+    numbers, _, lengths = segments.T
+    counts = np.where(np.array(wrong)[numbers], lengths, (lengths > 0) & (first is not None))
+    some = np.flatnonzero(counts)
+    constants = np.array([origin if isinstance(origin, int) else 0 for origin in origins])
+    values = constants[numbers[some]].repeat(counts[some])
     if first is not None:
-        values[offsets_of(counts)[:-1][counts > 0]] = first
-    return cells, places, values
+        values[offsets_of(counts[some])[:-1]] = first
+    return ranges(offsets_of(lengths)[some], counts[some]), values
