@@ -17,9 +17,13 @@ KERNEL = Extension(
     extra_compile_args=["-O3"],
 )
 
-# `converters/` installs as `shardfmt.converters`. The link of that name serves mypy and checkouts.
+# `converters/` installs as `shardfmt.converters`. A link of that name serves mypy and checkouts,
+# but a source distribution has none.
+CORE = find_packages(include=["shardfmt", "shardfmt.*"], exclude=["shardfmt.converters*"])
+CONVERTERS = [f"shardfmt.{name}" for name in find_packages(include=["converters", "converters.*"])]
+
 setup(
-    packages=find_packages(include=["shardfmt", "shardfmt.*"]),
+    packages=[*CORE, *CONVERTERS],
     package_dir={"shardfmt": "shardfmt", "shardfmt.converters": "converters"},
     ext_modules=[KERNEL],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
