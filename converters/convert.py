@@ -25,6 +25,8 @@ def convert(
     add_bos: bool | None = None,
     add_eos: bool | None = None,
     chat_field: str | Sequence[str] | None = None,
+    prompt_field: str | Sequence[str] | None = None,
+    completion_field: str | Sequence[str] | None = None,
     chat_template: Location | None = None,
     chat_template_kwargs: Mapping[str, Any] | str | None = None,
     train_on: str = "assistant",
@@ -34,6 +36,7 @@ def convert(
     delimiter: str | None = None,
     encoding: str | None = None,
     text_unit: str | None = None,
+    token_type: str | None = None,
     skip_bad_rows: bool = False,
     id_fields: Iterable[str] | None = None,
     filter: Callable[[dict[str, Any]], object] | str | None = None,
@@ -45,6 +48,7 @@ def convert(
     workers: int | None = None,
     executor: Executor | None = None,
     shard_size: int | str = SHARD_SIZE,
+    compression: str = "zstd",
     version: str | int | None = None,
     append: bool = False,
     overwrite: bool = False,
@@ -61,29 +65,41 @@ def convert(
 
     Args:
         source: A file, folder, glob, URL or Arrow table, or a list of these; a `Builder` or its
-            file; a Hugging Face dataset or builder; or a dict of sources by split.
+            file; a Hugging Face dataset or builder; a shardfmt dataset, a view of one, or its
+            folder; or a dict of sources by split.
         out: The dataset's folder or URL. It must be empty, unless an option says what to do.
         tokenizer: "bytes", or a Hugging Face name, folder or tokeniser. It replaces the text with
             a column `input_ids`, which ends in the end token.
-        text_field: The field to tokenise; "text" by default.
+        text_field: The field to tokenise; "text" by default. Of several fields, each gets a column
+            of its own, such as `question_ids`, and may hold a list of texts.
         keep_text: Store the text beside its tokens.
-        eos_token: The end token's text or id, in place of the tokeniser's own.
+        eos_token: The end token's text or id, in place of the tokeniser's own. Without a tokeniser,
+            the id that ends the samples of data that is tokenised already.
         pad_token: The pad token's text or id. By default the tokeniser's own, else the end token.
+            Without a tokeniser, an id.
         add_bos: Start each sample with one start token, or add none. By default the tokeniser or
             the template decides.
         add_eos: End each text, and a last reply that has no stop token, with one trained end
             token, or add none. By default texts get one.
-        chat_field: Tokenise this field's turns as a chat, in place of a text.
-        chat_template: A Jinja file or "chatml", in place of the tokeniser's own.
+        chat_field: Tokenise this field's turns as a chat, in place of a text. Of several fields,
+            each gets a column of its own, with its own mask.
+        prompt_field: The text or turns that come before the completion, and are not trained on.
+            Several fields make one prompt. "instruction" with "output" reads Alpaca records.
+        completion_field: The text or turns to train on. Of several fields, such as "chosen" and
+            "rejected", each gets a column of its own, which starts with the prompt.
+        chat_template: A Jinja file, "chatml", or "tokenizer" for the tokeniser's own, which chats
+            get by default. If it is given, a prompt and a completion that are plain texts become
+            the user's turn and the assistant's.
         chat_template_kwargs: Variables for the template, as a dict or JSON. A record's own come
             first.
-        train_on: The tokens of a chat that get labels: "assistant" or "all".
+        train_on: The tokens of a chat or a completion that get labels: "assistant" or "all".
         format: Read the files as this, such as "csv", whatever they seem to be.
         header: Whether a CSV file's first row names its columns.
         column_names: Names for a CSV file's columns.
         delimiter: The character between a CSV file's cells.
         encoding: That of text files which are not UTF-8.
         text_unit: What makes a sample of a text file: a "line", a "paragraph" or the "file".
+        token_type: The type of the numbers in token files that have no header, such as "uint16".
         skip_bad_rows: Set rows that cannot be converted aside in a file, and go on.
         id_fields: Take each record's id from these fields rather than from all of them.
         filter: Keep only the records for which this function is true.
@@ -95,6 +111,7 @@ def convert(
         workers: The number of processes; by default one a core. It does not change the output.
         executor: Run the work there instead, `workers` tasks at a time if that is given.
         shard_size: The largest size of a shard before compression.
+        compression: "zstd", or "none" to spend disk space on faster reading.
         version: Add a version of this name, and keep the others.
         append: Put the newest version's samples before these.
         overwrite: Replace the dataset once the new one is whole; with `version`, only that name.

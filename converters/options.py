@@ -18,9 +18,10 @@ from shardfmt.errors import UsageError
 from shardfmt.storage import Location
 from shardfmt.write.intent import Intent
 from shardfmt.write.samples import id_field_names
-from shardfmt.write.shards import SHARD_SIZE, shard_size_of
+from shardfmt.write.shards import SHARD_SIZE, compression_of, shard_size_of
 
 TEXT_UNITS = ("line", "paragraph", "file")
+TOKEN_TYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
 
@@ -37,13 +38,15 @@ class Options:
 
     # Tokenising.
     tokenizer: Any = None
-    text_field: str | None = None
+    text_field: tuple[str, ...] | None = None
     keep_text: bool = False
     eos_token: str | int | None = None
     pad_token: str | int | None = None
     add_bos: bool | None = None
     add_eos: bool | None = None
-    chat_field: str | None = None
+    chat_field: tuple[str, ...] | None = None
+    prompt_field: tuple[str, ...] | None = None
+    completion_field: tuple[str, ...] | None = None
     chat_template: Location | None = None
     chat_template_kwargs: Mapping[str, Any] | str | None = None
     train_on: str = "assistant"
@@ -55,6 +58,7 @@ class Options:
     delimiter: str | None = None
     encoding: str | None = None
     text_unit: str | None = None
+    token_type: str | None = None
     skip_bad_rows: bool = False
 
     # What is done to the records, in this order.
@@ -73,6 +77,7 @@ class Options:
 
     # The output, and reruns.
     shard_size: int = shard_size_of(SHARD_SIZE)
+    compression: str = "zstd"
     version: str | int | None = None
     append: bool = False
     overwrite: bool = False
@@ -90,9 +95,33 @@ class Options:
         """What is to become of the versions that the output folder has."""
         return Intent.of(self.version, self.append, self.overwrite)
 
+    @functools.cached_property
+    def declared_tokens(self) -> tuple[int | None, int | None]:
+        """The ids of the end and the pad token, for data that is tokenised already."""
+        if self.tokenizer is not None:
+            return None, None
+        return _declared("eos_token", self.eos_token), _declared("pad_token", self.pad_token)
+
     def __getstate__(self) -> dict[str, Any]:
         """Workers get no copy of what only the calling process uses."""
-        return vars(self) | dict.fromkeys(["tokenizer", "executor", "progress"])
+        state = vars(self) | {"declared_tokens": self.declared_tokens}  # It needs `tokenizer`.
+        return state | dict.fromkeys(["tokenizer", "executor", "progress"])
+
+
+def one_or_list(fields: tuple[str, ...] | None) -> str | list[str] | None:
+    """The fields of an option as manifests hold them, where a single one is not in a list."""
+    if fields is None:
+        return None
+    return fields[0] if len(fields) == 1 else list(fields)
+
+
+def _declared(name: str, token: str | int | None) -> int | None:
+    if isinstance(token, str):
+        raise UsageError(
+            f"{name} is the text {token!r:.60}, which can apply only when tokenising. Pass "
+            "--tokenizer (tokenizer=) too, or the token's id if the data is tokenised already."
+        )
+    return None if token is None else checks.whole(name, token, 0)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -101,15 +130,12 @@ def _flag(name: str, value: Any) -> bool:
     return value
 
 
-def _one_field(name: str, value: Any) -> str:
-    """A flag that is given twice arrives as a list, and none of its fields may be lost."""
-    fields = checks.names(name, value) or ()
-    if len(fields) != 1:
-        raise UsageError(
-            f"--{name.replace('_', '-')} ({name}=) takes one field, but got "
-            f"{checks.quoted(fields)}. To tokenise several, join them into one with --map (map=)."
-        )
-    return fields[0]
+def _fields(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, set | frozenset):  # Its order differs between processes.
+        value = sorted(value)
+    if not (fields := checks.names(name, value)):
+        raise UsageError(f"{name} is empty. Pass a field's name, or a list of them.")
+    return fields
 
 
 def _column_names(name: str, value: Any) -> tuple[str, ...]:
@@ -161,10 +187,12 @@ def _fingerprint(name: str, value: Any) -> str:
 
 # Each takes an option's name and the value that was given, and returns the value to hold.
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "text_field": _one_field,
+    "text_field": _fields,
     "add_bos": _flag,
     "add_eos": _flag,
-    "chat_field": _one_field,
+    "chat_field": _fields,
+    "prompt_field": _fields,
+    "completion_field": _fields,
     "train_on": functools.partial(checks.choice, allowed=["assistant", "all"]),
     "format": lambda name, value: checks.choice(name, value, list(REGISTRY)),
     "header": _flag,
@@ -172,6 +200,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "delimiter": _delimiter,
     "encoding": _encoding,
     "text_unit": functools.partial(checks.choice, allowed=TEXT_UNITS),
+    "token_type": functools.partial(checks.choice, allowed=TOKEN_TYPES),
     "skip_bad_rows": _flag,
     "id_fields": lambda _, value: id_field_names(value),
     "filter": function_of,
@@ -183,5 +212,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "workers": checks.whole,
     "executor": _executor,
     "shard_size": lambda _, value: shard_size_of(value),
+    "compression": lambda _, value: compression_of(value),
     "fingerprint": _fingerprint,
 }

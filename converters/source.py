@@ -1,4 +1,7 @@
-"""What every kind of input provides."""
+"""The interface of every kind of input.
+
+A `Source` is split into `Piece`s, which workers read independently, a `Chunk` at a time.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -51,15 +54,19 @@ class Piece(Protocol):
 
 
 class Source(Protocol):
-    """One input, such as a file or a table. Its pieces are shared out among the workers."""
+    """One input, such as a file or a table. Its pieces are shared out among the workers.
+
+    It may also have `class_labels`, the names of its classes by column; `in_split`, the split that
+    its place in a folder shows; and `embedded`, the further files that it reads.
+    """
 
     @property
     def name(self) -> str:
-        """As messages show it. Every place in the source starts with it."""
+        """The source's name as messages show it. Every place in the source starts with it."""
 
     @property
     def size(self) -> int:
-        """Its bytes, as a measure of the work."""
+        """The source's size in bytes, as a measure of the work."""
 
     @property
     def identity(self) -> str | None:
@@ -75,29 +82,39 @@ def even_ranges(total: int, count: int) -> list[range]:
     return [range(*ends) for ends in pairwise(total * n // count for n in range(count + 1))]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class File:
     """A local or remote file, as it was when it was found."""
 
-    store: Store
-    """Opened at the file itself."""
+    folder: Store
     size: int
     identity: str | None
+    name: str = ""
+    """Its path in `folder`, which a million images can share. Empty if that is the file itself."""
+    version: str | None = None
+    """What its server said of it."""
+    modified: float | None = None
+    """When it last changed, if a listing has told."""
+
+    @property
+    def store(self) -> Store:
+        """Opened at the file itself."""
+        return self.folder.child(self.name) if self.name else self.folder
 
     @property
     def shown(self) -> str:
-        return self.store.location
+        return self.folder.locate(self.name)
 
     def open(self) -> BinaryIO:
-        return self.store.open("")
+        return self.folder.open(self.name)
 
 
 def probe(store: Store, size: int) -> tuple[File, bytes]:
-    """The file at `store` and its first `size` bytes, for one request."""
+    """Find the file at `store` and read its first `size` bytes, in one request."""
     if isinstance(store, RemoteStore):
         reply = store.get("", 0, size)
         identity = reply.version and f"{store.location} {reply.total} {reply.version}"
-        return File(store, reply.total, identity), reply.data
+        return File(store, reply.total, identity, version=reply.version), reply.data
     with store.open("") as stream:
         status = os.fstat(stream.fileno())
         identity = f"{os.path.realpath(stream.name)} {status.st_size} {status.st_mtime_ns}"

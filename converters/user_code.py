@@ -68,7 +68,7 @@ def named_in(file: str, name: str) -> Any:
 
 
 def function_of(option: str, value: Any) -> Any:
-    """From a user's argument: None, a function, or "file.py:function"."""
+    """Check a user's function argument, and load it if it is given as "file.py:function"."""
     if isinstance(value, str) and (reference := parse_reference(value)) and reference[1]:
         value = named_in(reference[0], reference[1])
     if value is not None and not callable(value):
@@ -100,7 +100,7 @@ def pickled(value: Any) -> bytes:
 
 
 def unpickled(data: bytes) -> Any:
-    """In a worker, of what its own driver sent."""
+    """Load, in a worker, what its own driver has pickled. It is never used on data."""
     scripts, value = pickle.loads(data)
     # Their code comes by value, but Hugging Face looks up their modules and files.
     for name, file in scripts.items():

@@ -1,7 +1,7 @@
 """Embed passages anew in the middle of training, with no rank ever holding them all.
 
-    shardfmt convert sample.jsonl --out passages
-    torchrun --nproc-per-node=2 embedding_refresh.py passages vectors
+    shardfmt convert examples/sample.jsonl --out passages
+    torchrun --nproc-per-node=2 examples/embedding_refresh.py passages vectors
 
 Each rank embeds its slice and writes it as a part. All then open the new version, load a slice of
 it each, and search together. Rank 0 checks the result against a search of its own.

@@ -1,6 +1,6 @@
 """Tokenise chats on all ranks at once, with no barrier, and train on them in curriculum order.
 
-    torchrun --nproc-per-node=4 slow_tokenising.py curriculum.jsonl chats
+    torchrun --nproc-per-node=4 examples/slow_tokenising.py examples/curriculum.jsonl chats
 
 The file runs from easy chats to hard ones, and the packed rows keep that order. Pairs of ranks get
 the same batches, as they would under tensor or sequence parallelism.

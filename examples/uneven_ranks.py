@@ -1,10 +1,13 @@
-"""Train a dual encoder on a Hugging Face builder, with no rank ever a batch short.
+"""Train a dual encoder for retrieval, with no rank ever a batch short.
 
-    torchrun --nproc-per-node=2 uneven_ranks.py questions
+    torchrun --nproc-per-node=2 examples/uneven_ranks.py FOLDER
 
-In-batch negatives are gathered from all ranks, so one rank with a batch more would wait for ever.
-Training drops the rows that make no whole global batch. Validation keeps them all, and leaves
-filler out of the score.
+The data comes from a Hugging Face builder. Questions and documents are tokenised once, when they
+are converted, and `Pad` pads each on its own. The encoder learns to score a question's answer above
+its wrong documents, and above the answers to the other questions on all ranks.
+
+The ranks gather those answers at each step, so their batches must be equally large. Training
+therefore drops the last few rows. Validation keeps them all, and leaves filler out of the score.
 """
 
 import random
@@ -14,10 +17,11 @@ import uuid
 import datasets
 import torch
 import torch.distributed as dist
-from transformers import AutoTokenizer, BertConfig, BertModel
+from transformers import BertConfig, BertModel
 
 import shardfmt
 
+TOKENIZER = "google-bert/bert-base-uncased"
 ANIMALS = ["cow", "dog", "cat", "duck", "lion", "snake", "wolf", "bee", "pig", "mouse", "crow"]
 HOMES = ["barn", "yard", "sofa", "pond", "plain", "grass", "forest", "hive", "mud", "attic", "tree"]
 
@@ -47,49 +51,39 @@ class Questions(datasets.GeneratorBasedBuilder):
 
 
 class Encoder(torch.nn.Module):
-    def __init__(self, vocabulary):
+    def __init__(self):
         super().__init__()
         config = BertConfig(
-            vocab_size=vocabulary,
-            hidden_size=32,
-            intermediate_size=64,
-            num_hidden_layers=1,
-            num_attention_heads=2,
+            hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
         )
         self.bert = BertModel(config, add_pooling_layer=False)
 
-    def forward(self, tokens):
-        states = self.bert(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
+    def embed(self, ids, mask):
+        states = self.bert(ids, attention_mask=mask).last_hidden_state * mask[..., None]
         return torch.nn.functional.normalize(states.sum(1))
 
-
-class Collate:
-    """Tokenises a batch's questions and then their documents, or only each one's first."""
-
-    def __init__(self, tokenizer, most=None):
-        self.tokenizer, self.most = tokenizer, most
-
-    def __call__(self, samples):
-        documents = [sample["documents"][: self.most] for sample in samples]
-        texts = [sample["question"] for sample in samples] + [d for ds in documents for d in ds]
-        return {
-            "tokens": dict(self.tokenizer(texts, padding=True, return_tensors="pt")),
-            "sizes": [len(samples), *map(len, documents)],
-            "__index__": [sample["__index__"] for sample in samples],
-        }
+    def forward(self, batch):
+        """The questions' vectors, their answers' vectors, and the scores of their own documents."""
+        questions = self.embed(batch["question_input_ids"], batch["question_attention_mask"])
+        # These have the shape (questions, documents, tokens).
+        ids, mask = batch["documents_input_ids"], batch["documents_attention_mask"]
+        documents = self.embed(ids.flatten(0, 1), mask.flatten(0, 1)).unflatten(0, ids.shape[:2])
+        scores = torch.einsum("qv,qdv->qd", questions, documents)
+        # A question with fewer documents than the others has padding in their place.
+        return questions, documents[:, 0], scores.masked_fill(~batch["documents_mask"], -torch.inf)
 
 
 def train(encoder, optimizer, loader):
     steps = 0
     for batch in loader:
-        questions, answers = encoder(batch["tokens"]).chunk(2)
+        questions, answers, own_scores = encoder(batch)
         everyones = [torch.empty_like(answers) for _ in range(dist.get_world_size())]
         dist.all_gather(everyones, answers.detach())
         everyones[dist.get_rank()] = answers  # Only this rank's have gradients.
-        scores = 20 * questions @ torch.cat(everyones).T
+        scores = torch.cat([questions @ torch.cat(everyones).T, own_scores[:, 1:]], dim=1)
         ours = dist.get_rank() * len(questions) + torch.arange(len(questions))
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(scores, ours).backward()
+        torch.nn.functional.cross_entropy(20 * scores, ours).backward()
         optimizer.step()
         steps += 1
     return steps
@@ -100,32 +94,39 @@ def validate(encoder, loader):
     """How many questions rank their own answer first, and how many there are."""
     totals = torch.zeros(2, dtype=torch.int64)
     for batch in loader:
-        questions, *documents = encoder(batch["tokens"]).split(batch["sizes"])
-        best = torch.stack([(d @ q).argmax() for q, d in zip(questions, documents, strict=True)])
+        _, _, scores = encoder(batch)
         real = shardfmt.real_mask(batch)
-        totals += torch.stack([(best[real] == 0).sum(), real.sum()])
+        totals += torch.stack([(scores[real].argmax(1) == 0).sum(), real.sum()])
     dist.all_reduce(totals)
     return totals.tolist()
 
 
 def main(out):
-    # Every rank makes this call, and they share the work. Ids leave out the random suffix.
-    shardfmt.convert(Questions(), out, id_fields=["question", "documents"], workers=1)
+    # Every rank makes this call, and they share the work. The builder's "id" differs from run to
+    # run, so `id_fields` makes each sample's id from its texts alone.
+    fields = ["question", "documents"]
+    shardfmt.convert(
+        Questions(), out, tokenizer=TOKENIZER, text_field=fields, id_fields=fields, workers=1
+    )
     dist.init_process_group("gloo")
-    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    pairs = shardfmt.StreamingDataset(out, split="train", batch_size=4, shuffle=True, tail="drop")
-    held_out = shardfmt.StreamingDataset(out, split="validation", batch_size=4)
-    training = shardfmt.StreamingDataLoader(pairs, collate_fn=Collate(tokenizer, most=1))
-    validation = shardfmt.StreamingDataLoader(held_out, collate_fn=Collate(tokenizer))
+    layout = shardfmt.Pad(
+        max_length={"question": 32, "documents": 128}, overlong="truncate", with_index=True
+    )
+    pairs = shardfmt.StreamingDataset(
+        out, split="train", batch_size=4, layout=layout, shuffle=True, tail="drop"
+    )
+    held_out = shardfmt.StreamingDataset(out, split="validation", batch_size=4, layout=layout)
+    training = shardfmt.StreamingDataLoader(pairs)
+    validation = shardfmt.StreamingDataLoader(held_out)
 
     torch.manual_seed(0)
-    encoder = torch.nn.parallel.DistributedDataParallel(Encoder(len(tokenizer)))
+    encoder = torch.nn.parallel.DistributedDataParallel(Encoder())
     optimizer = torch.optim.Adam(encoder.parameters(), lr=0.005)
     for epoch in range(2):
         steps = train(encoder.train(), optimizer, training)
         right, asked = validate(encoder.module.eval(), validation)
         line = f"rank {dist.get_rank()}, epoch {epoch}: {steps} steps, {right} of {asked} right\n"
-        print(line, end="", flush=True)
+        print(line, end="", flush=True)  # In one write, so that the ranks' lines do not mix.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Load batches in spawned workers, with a collator that was chosen from a registry.
 
-    shardfmt convert sample.jsonl --out passages
-    torchrun --nproc-per-node=2 worker_registry.py passages
+    shardfmt convert examples/sample.jsonl --out passages
+    torchrun --nproc-per-node=2 examples/worker_registry.py passages
 
 A spawned worker imports this file anew and never runs `main`, so its registry stays empty. It needs
 none: the dataset and the collator are plain objects, and reach it whole.

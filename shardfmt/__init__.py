@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shardfmt.models.check import check_model
     from shardfmt.models.collator import LMCollator
     from shardfmt.models.loss import global_count, lm_loss, masked_loss, real_mask
+    from shardfmt.plan.budget import Budget
     from shardfmt.plan.layouts import Pack, Pad
     from shardfmt.plan.mix import Mix
     from shardfmt.read.dataset import Dataset, open
@@ -31,6 +32,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AccelerateLoader",
+    "Budget",
     "Builder",
     "Cache",
     "DamageError",
@@ -63,6 +65,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and only streaming needs it.
 _MODULES = {
     "AccelerateLoader": "integrations.accelerate",
+    "Budget": "plan.budget",
     "Builder": "converters.builder",
     "Cache": "storage.cache",
     "Dataset": "read.dataset",

@@ -16,12 +16,13 @@ multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def quiet_surroundings():
+def quiet_surroundings(tmp_path_factory):
     """No test may depend on, or talk to, anything that the user has set up."""
     with pytest.MonkeyPatch.context() as patch:
         launchers = [n for n in os.environ if n.startswith(("SLURM_", "OMPI_", "PMI", "MV2_"))]
         for name in ("RANK", "WORLD_SIZE", *launchers):
             patch.delenv(name, raising=False)
+        patch.setenv("SHARDFMT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("OMP_NUM_THREADS", "1")

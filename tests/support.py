@@ -36,6 +36,13 @@ def write_tokens(path, lengths, **options):
     return write(path, records, **options)
 
 
+def shrink_blocks(monkeypatch, block=40, stretch=500, run=2500):
+    """Give tiny datasets the shape of large ones: many blocks in a run, dealt to many windows."""
+    monkeypatch.setattr("shardfmt.format.shard.BLOCK_SIZE", block)
+    monkeypatch.setattr("shardfmt.format.shard.RUN_SIZE", run)
+    monkeypatch.setattr("shardfmt.plan.windows._STRETCH", stretch)
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

@@ -59,6 +59,8 @@ def test_a_public_name_is_shown_with_its_signatures(name):
 def test_a_command_is_shown_with_its_options(name):
     row = re.search(rf"^\| \[`shardfmt {name}\b.*", PAGE, re.MULTILINE)
     assert row, f"docs/api.md has no row for `shardfmt {name}`"
-    assert set(words(typer.main.get_command(app).commands[name])) <= {
-        *re.findall(r"[\w-]+", row[0])
-    }
+    commands = typer.main.get_command(app).commands
+    shown = set(re.findall(r"[\w-]+", row[0]))
+    if "those of `plan`" in row[0]:
+        shown.update(words(commands["plan"]))
+    assert set(words(commands[name])) <= shown

@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 LAYERS = [
     *("storage", "format", "plan", "read", "write", "converters", "batch"),
-    *("torch", "models", "integrations", "cli"),
+    *("report", "torch", "models", "integrations", "cli"),
 ]
 TRAINERS = ["accelerate", "lightning", "pytorch_lightning", "torchdata", "trl"]
 STACK_READERS = {

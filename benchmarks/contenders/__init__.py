@@ -43,11 +43,14 @@ class Contender:
         return self.package == "shardfmt"
 
 
-OURS = Contender("ours", "shardfmt", "shardfmt", "ours")
+OURS = Contender("ours", "shardfmt", "shardfmt", "ours", compress=True)
+OURS_UNCOMPRESSED = replace(
+    OURS, label="shardfmt, uncompressed", files="ours_uncompressed", compress=False
+)
 NUMPY = replace(
     OURS, label="shardfmt's NumPy path", role="numpy", settings=(("SHARDFMT_KERNEL", "numpy"),)
 )
-BASELINE = replace(OURS, label="shardfmt's baseline", role="baseline")
+BASELINE = replace(OURS, label="shardfmt's baseline", role="baseline", files="ours_baseline")
 FLOOR = Contender("floor", "The floor: zstd and three int64 writes", "shardfmt", "floor", "ours")
 DECODE = Contender("decode", "zstd alone", "shardfmt", "floor", "ours")
 

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from benchmarks.harness import pictures
 from benchmarks.harness.task import BATCH_SIZE, IGNORE, SEQ_LEN, Task
 
 Tokens = NDArray[Any]
@@ -31,8 +32,17 @@ def epoch(library: ModuleType, task: Task) -> Iterable[Any]:
     samples = library.samples(task)
     if task.form == "packed":
         return map(_widened, _in_workers(_pack(samples, task), task))
-    groups = _in_workers(iter(lambda: list(islice(samples, task.group)), []), task)
+    if task.form == "images":
+        images = _grouped(map(pictures.decoded, samples), task)
+        return consumed(_in_workers(map(default_collate, images), task))
+    groups = _in_workers(_grouped(samples, task), task)
     return groups if task.form == "groups" else (_pad(group, task) for group in groups)
+
+
+def consumed(batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Each batch copied into one buffer, as for a GPU. Shared memory costs only when it is read."""
+    buffer = torch.empty(0, dtype=torch.uint8)
+    return (buffer.resize_(batch.shape).copy_(batch) for batch in batches)
 
 
 def reader_of(task: Task) -> tuple[int, int]:
@@ -40,6 +50,10 @@ def reader_of(task: Task) -> tuple[int, int]:
     worker = get_worker_info()
     number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
     return task.rank * workers + number, task.ranks * workers
+
+
+def _grouped(samples: Iterator[Any], task: Task) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(samples, task.group)), [])
 
 
 class _NarrowBatch(NamedTuple):

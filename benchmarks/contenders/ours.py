@@ -11,18 +11,21 @@ from typing import Any
 import pyarrow as pa
 
 import shardfmt
+from benchmarks.contenders.batching import consumed
+from benchmarks.harness import pictures
 from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
 from shardfmt import Pack, Pad, StreamingDataLoader, StreamingDataset
 
 
 def write(tables: Iterable[pa.Table], out: str, compress: bool) -> None:
-    with shardfmt.Writer(out) as writer:
+    options: dict[str, Any] = {} if compress else {"compression": "none"}
+    with shardfmt.Writer(out, **options) as writer:
         for table in tables:
             writer.write_batch(table)
 
 
-def dataset(task: Task, cache_limit: int | None = None) -> StreamingDataset:
-    options: dict[str, Any] = {"batch_size": BATCH_SIZE, "cache": task.cache or False}
+def dataset(task: Task, cache_limit: int | None = None, **options: Any) -> StreamingDataset:
+    options |= {"batch_size": BATCH_SIZE, "cache": task.cache or False}
     if task.form == "packed":
         options["layout"] = Pack(SEQ_LEN, pad_id=task.pad_id)
     elif task.form == "concat":
@@ -52,6 +55,11 @@ def samples(task: Task) -> Iterator[Any]:
 
 def groups(task: Task) -> Iterator[list[Any]]:
     return map(itemgetter(task.column), loader(task))
+
+
+def images(task: Task) -> Iterator[Any]:
+    decoding = dataset(task, transform=lambda sample: pictures.decoded(sample[task.column]))
+    return consumed(StreamingDataLoader(decoding, num_workers=task.workers))
 
 
 def by_index(task: Task) -> Callable[[int], Any]:

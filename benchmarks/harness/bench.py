@@ -63,6 +63,9 @@ class Bench:
     def blobs(self) -> Data:
         return Data("blobs", BYTES, self.scaled(10_000, 64), self.corpus("short"))
 
+    def jpegs(self) -> Data:
+        return Data("jpegs", BYTES, self.scaled(2048, 64), self.corpus("short"))
+
     def numbered(self) -> Data:
         samples = self.scaled(_NUMBERED / _NUMBERED_STEP) * _NUMBERED_STEP
         return Data("numbered", BYTES, samples, self.corpus("short"))

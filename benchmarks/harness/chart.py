@@ -7,7 +7,7 @@ from html import escape
 from benchmarks.harness.report import Ratio, times
 
 _WIDTH, _TOP, _ROW, _BOTTOM = 860, 62, 26, 34
-_LEFT, _RIGHT = 262, 630
+_LEFT, _RIGHT = 290, 630
 # It has a background of its own, so that it reads the same on light and dark pages.
 _PAPER, _INK, _FAINT, _GRID = "#ffffff", "#1f2328", "#59636e", "#d8dee4"
 _WIN, _LOSS = "#2b7bba", "#e07b24"
@@ -17,7 +17,7 @@ Scale = Callable[[float], float]
 
 
 def svg(bars: Sequence[Ratio], scale: float = 1) -> str:
-    ends = [end for bar in bars for end in (bar.low, bar.high, bar.target or 1)]
+    ends = [end for bar in bars for end in (bar.low, bar.high)]
     least = max((tick for tick in _TICKS if tick <= min([*ends, 0.3])), default=_TICKS[0])
     most = min((tick for tick in _TICKS if tick >= max([*ends, 3])), default=_TICKS[-1])
 
@@ -26,9 +26,9 @@ def svg(bars: Sequence[Ratio], scale: float = 1) -> str:
         return round(_LEFT + share * (_RIGHT - _LEFT), 1)
 
     end = _TOP + _ROW * len(bars)
-    title = "shardfmt over the best peer, or the one that the target names"
+    title = "shardfmt over the peer that is named beside each bar"
     title += f", on {scale:g} of the data" if scale != 1 else ""
-    key = "Blue wins and orange loses. Lines are the range of the repeats; diamonds are targets."
+    key = "Blue wins and orange loses. Lines are the range of the repeats."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {end + _BOTTOM}" '
         f'width="{_WIDTH}" height="{end + _BOTTOM}" font-family="Helvetica, Arial, sans-serif" '
@@ -52,8 +52,6 @@ def _row(bar: Ratio, x: Scale, y: int) -> Iterator[str]:
     yield _text(_LEFT - 12, y + 4, bar.work, 'text-anchor="end"')
     yield f'<rect x="{start}" y="{y - 8}" width="{stop - start:.1f}" height="16" fill="{colour}"/>'
     yield _path(f"M{x(bar.low)} {y}H{x(bar.high)}", _INK)
-    if bar.target:
-        yield _path(f"M{x(bar.target)} {y - 5}l5 5-5 5-5-5z", _INK, _PAPER)
     yield _text(_RIGHT + 66, y + 4, times(bar.value), 'text-anchor="end" font-weight="bold"')
     yield _text(_RIGHT + 74, y + 4, bar.other, colour=_FAINT)
 
@@ -63,5 +61,5 @@ def _text(x: float, y: float, text: str, style: str = "", colour: str = _INK) ->
     return f"<text {attributes}>{escape(text)}</text>"
 
 
-def _path(steps: str, colour: str, fill: str = "none") -> str:
-    return f'<path d="{steps}" stroke="{colour}" fill="{fill}"/>'
+def _path(steps: str, colour: str) -> str:
+    return f'<path d="{steps}" stroke="{colour}" fill="none"/>'

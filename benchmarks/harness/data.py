@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.harness import pictures
 from benchmarks.harness.columns import BYTES, TEXT
 from benchmarks.harness.corpus import Corpus
 
@@ -16,8 +17,9 @@ _BLOB_SIZE, _NUMBERED_SIZE = 100_000, 1000
 class Data:
     """A dataset of `samples` samples, of which the contenders read one `column`.
 
-    "blobs" are random bytes, which compress no better than images do. "numbered" samples are pieces
-    of the corpus's text that start with their position. Any other is `copies` of the corpus.
+    "blobs" are random bytes, which compress no better than "jpegs" do. "numbered" samples are
+    pieces of the corpus's text. They and blobs start with their position.
+    Any other is `copies` of the corpus.
     """
 
     name: str
@@ -30,6 +32,8 @@ class Data:
         """The samples in two or more tables: each becomes a Parquet file, and workers need one."""
         if self.name == "blobs":
             return _blobs(self._split(16))
+        if self.name == "jpegs":
+            return (pa.table({BYTES: [*map(pictures.jpeg, n.tolist())]}) for n in self._split(16))
         if self.name == "numbered":
             return _numbered(self._split(32), self.corpus)
         table = self.corpus.read(None if all_columns and self.column != TEXT else self.column)
@@ -47,6 +51,7 @@ class Data:
 def _blobs(parts: list[np.ndarray]) -> Iterator[pa.Table]:
     for seed, numbers in enumerate(parts):
         words = np.random.PCG64(seed).random_raw((len(numbers), _BLOB_SIZE // 8))
+        words[:, 0] = numbers
         yield _table(words.view(np.uint8))
 
 

@@ -6,8 +6,8 @@ Files are in the page cache. A fast epoch is repeated for half a second. A peer 
 1.5 seconds after its first item is stopped, and the rest of its epoch is taken to go on at the rate
 of the second half of that time; so its start counts once, as in a whole epoch.
 
-Some races also show shardfmt on its NumPy path, and from the checkout that --baseline names. Both
-read shardfmt's own files. The NumPy path must keep 80% of the baseline's speed.
+Some races also show shardfmt on its NumPy path, and from the checkout that --baseline names, which
+writes its own files. The NumPy path must keep 80% of the baseline's speed.
 """
 
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ class Race:
             most=None if is_whole else _MOST_SECONDS * length,
             items=0 if is_whole else self.counts[each]["items"],
         )
-        data, is_plain = self.entries[each], self.form in ("samples", "groups")
+        data, is_plain = self.entries[each], self.form in ("samples", "groups", "images")
         return (data.samples if is_plain else bench.tally(data).tokens) / seconds
 
     def _verified_once(self, bench: Bench, each: Contender) -> dict[str, int]:
@@ -114,6 +114,8 @@ class Race:
         data, task = self.entries[each], self._task(bench, each)
         if self.form == "concat":
             return session.call(trials.check_concat, task, data.corpus)
+        if self.form == "images":
+            return session.call(trials.check_images, task, data)
         found, counts = session.call(trials.tally, task)
         if found != (expected := bench.tally(data)):
             raise BenchmarkError(f"{each} delivered {found}, but the data has {expected}.")

@@ -9,10 +9,11 @@ BATCH_SIZE = 8
 SEQ_LEN = 2048
 IGNORE = -100
 
-Form = Literal["samples", "groups", "packed", "concat", "padded"]
+Form = Literal["samples", "groups", "images", "packed", "concat", "padded"]
 """What an epoch yields:
 
 - "samples": the bare values of one column, and "groups": lists of them.
+- "images": a tensor with a group of decoded pictures.
 - "packed": `input_ids`, `position_ids` and `labels`, each `BATCH_SIZE` x `SEQ_LEN`.
 - "concat": `input_ids` of that shape, with samples cut anywhere.
 - "padded": `input_ids` and `attention_mask` for a group of samples, as wide as the longest.

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from benchmarks.contenders import batching
-from benchmarks.harness import verify
-from benchmarks.harness.columns import TOKENS
+from benchmarks.harness import pictures, verify
+from benchmarks.harness.columns import TOKENS, values
 from benchmarks.harness.corpus import Corpus
+from benchmarks.harness.data import Data
 from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
 
 
@@ -42,6 +43,16 @@ def check_concat(library: ModuleType, task: Task, corpus: Corpus) -> dict[str, i
     chunks = -(-len(tokens) // library.CHUNK_TOKENS) if hasattr(library, "CHUNK_TOKENS") else 0
     if missing.min() < 0 or missing.sum() > chunks * SEQ_LEN:
         raise ValueError(f"{np.abs(missing).sum():,} tokens are missing or too many.")
+    return {"items": next(items)}
+
+
+def check_images(library: ModuleType, task: Task, data: Data) -> dict[str, int]:
+    """Raise unless an epoch has the pixels that this process decodes from the dataset's files."""
+    files, items = (file for table in data.tables() for file in values(table, task.column)), count()
+    expected = verify.tally_samples(pictures.decoded(file).tobytes() for file in files)
+    epoch = chain.from_iterable(_counted(batching.epoch(library, task), items))
+    if verify.tally_samples(image.numpy().tobytes() for image in epoch) != expected:
+        raise ValueError("These are not the dataset's pictures.")
     return {"items": next(items)}
 
 

@@ -6,7 +6,8 @@ returns a `Result`. Its `CONTENDERS` decide which peers are installed, and it ma
 """
 
 USUAL = [
-    *("packed", "concat", "pad", "plain", "binary", "loader"),
-    *("access", "resume", "planning", "memory", "shuffle"),
+    *("packed", "concat", "pad", "plain", "binary", "images", "loader"),
+    *("access", "resume", "steering", "planning", "memory", "shuffle", "batching", "many_sources"),
+    "selective",
 ]
-ALL = [*USUAL, "s3", "vectors", "convert"]
+ALL = [*USUAL, "s3", "vectors", "convert", "token_files"]

@@ -24,7 +24,7 @@ _COPIES_AND_EPOCHS = {_BASE: (4, 1), "Ten times the data": (40, 1), "Twenty epoc
 
 def prepare(bench: Bench) -> None:
     for copies, _ in _COPIES_AND_EPOCHS.values():
-        bench.write(bench.tokens("short", copies), [OURS])
+        bench.write(bench.tokens("short", copies), [OURS, *bench.references])
 
 
 def measure(bench: Bench) -> Result:

@@ -10,7 +10,6 @@ all 1,024 ranks are dealt: each rank must have as many batches, and each row mus
 """
 
 import shutil
-import subprocess
 import sys
 import time
 from functools import partial
@@ -27,7 +26,7 @@ from benchmarks.harness import internals, note
 from benchmarks.harness.bench import Bench, in_turn, once
 from benchmarks.harness.columns import TOKENS
 from benchmarks.harness.report import Figures, Result, spread
-from benchmarks.harness.task import BATCH_SIZE, SEQ_LEN, Task
+from benchmarks.harness.task import Task
 from shardfmt import ShardfmtError
 
 CONTENDERS = (OURS,)
@@ -163,9 +162,7 @@ def first_plan(library: ModuleType, task: Task) -> dict[str, float]:
 
 
 def store_plan(library: ModuleType, task: Task) -> None:
-    command = [sys.executable, "-m", "shardfmt", "plan", task.location, "--store"]
-    command += [f"--world-size={task.ranks}", f"--batch-size={BATCH_SIZE}", f"--seq-len={SEQ_LEN}"]
-    subprocess.run(command, check=True)
+    internals.store_plan(library.dataset(task))
 
 
 def batches_by_rank(library: ModuleType, task: Task) -> list[int]:

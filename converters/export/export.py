@@ -14,7 +14,8 @@ from shardfmt.errors import UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.from_python import from_texts
 from shardfmt.read.reader import Reader
-from shardfmt.read.samples import as_struct, hex_ids
+from shardfmt.read.samples import hex_ids
+from shardfmt.read.scan import scan
 from shardfmt.storage import Location, open_store
 
 
@@ -50,12 +51,11 @@ def export(
 def _blocks(
     reader: Reader, kind: pa.StructType, ids: bool, progress: Callable[[int, int], None] | None
 ) -> Iterator[pa.StructArray]:
-    runs, done = reader.runs, 0
-    for run, data in enumerate(reader.fetch_runs(range(len(runs)))):
-        for block in reader.decode(runs, run, data).to_batches():
-            fields = arrays.split_struct(as_struct(block, kind))
+    for indices, table in scan(reader, kind.names):
+        for block in table.to_batches():
+            fields = {name: block[name] for name in kind.names}
             if ids:
                 fields[types.ID] = from_texts(hex_ids(block[types.ID]))
             yield arrays.join_struct(fields, len(block))
         if progress:
-            progress(done := done + len(data), int(runs.size.sum()))
+            progress(int(indices[-1]) + 1, len(reader))

@@ -16,7 +16,10 @@ from shardfmt.storage.store import Store
 
 @contextmanager
 def staged(out: Store, folder: Folder | None, overwrite: bool) -> Iterator[Path]:
-    """Gives the local path to write to. `folder` is None for an export of one file."""
+    """Give a local path to write the export to, and move the result into place afterwards.
+
+    `folder` is None for an export of one file.
+    """
     target = None if out.is_remote else Path(os.path.realpath(os.path.expanduser(out.location)))
     _check_free(out, target, folder, overwrite)
     if target:

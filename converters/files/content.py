@@ -84,7 +84,7 @@ _MARKS = {
 
 
 def without_mark(text: bytes) -> bytes:
-    """For UTF-8 that no `Content` has opened, such as the second of two joined files."""
+    """Remove a UTF-8 byte order mark, such as starts the second of two joined files."""
     return text.removeprefix(codecs.BOM_UTF8)
 
 
@@ -111,7 +111,7 @@ class Content:
         return cls(file, start, match.lastgroup if match else None, folder)
 
     def as_text(self, encoding: str | None) -> "Content":
-        """In UTF-8. A byte order mark overrules `encoding`."""
+        """The same content, recoded to UTF-8. A byte order mark overrules `encoding`."""
         mark = next(filter(self.head().startswith, _MARKS), b"")
         if (found := _MARKS.get(mark, encoding)) in (None, "utf-8", "utf-8-sig"):
             return self.after(mark)
@@ -125,7 +125,7 @@ class Content:
         return replace(self, preamble=self.preamble + first_bytes)
 
     def recognised(self) -> "Content":
-        """Small enough to keep for each of a million files."""
+        """A copy without the bytes that were read to recognise it, as there may be a million."""
         return replace(self, start=None, _heads={})
 
     def count_controls(self) -> int:

@@ -12,12 +12,13 @@ import pyarrow as pa
 from shardfmt.converters.files.bookkeeping import warn_of_local
 from shardfmt.converters.files.content import HEAD_SIZE, Content
 from shardfmt.converters.files.folders import Listed, is_description
-from shardfmt.converters.files.listing import list_files
+from shardfmt.converters.files.listing import list_files, media_together
 from shardfmt.converters.files.pipes import piped_file
-from shardfmt.converters.files.recognise import format_of, stem_of
-from shardfmt.converters.formats import all_formats
+from shardfmt.converters.files.recognise import format_of, sources_in, stem_of
 from shardfmt.converters.formats.arrow.expansion import check_depth
 from shardfmt.converters.formats.arrow.table import TableSource
+from shardfmt.converters.formats.media.source import sources_among
+from shardfmt.converters.formats.token_files.source import INDEX, each_corpus_once
 from shardfmt.converters.options import Options
 from shardfmt.converters.source import Source, probe
 from shardfmt.errors import InputError, UsageError
@@ -30,7 +31,10 @@ def find_sources(source: Any, out: Store, options: Options) -> list[Source]:
     """The sources in a path, glob, folder, URL, pipe or Arrow table, or in a list of these."""
     sources: list[Source] = []
     named: list[Store] = []
-    for item in _items(source):
+    items = _items(source)
+    if together := media_together(items, options):
+        return _in_files([together], options)
+    for item in items:
         if isinstance(item, pa.Table):
             sources.append(TableSource(item))
         elif _is_pipe(item):
@@ -42,7 +46,7 @@ def find_sources(source: Any, out: Store, options: Options) -> list[Source]:
             named += [listed.store for listed in files if listed.is_named]
     # All together, since a shell hands over the matches of a glob one by one.
     warn_of_local(store.location for store in named if isinstance(store, LocalStore))
-    return sources
+    return each_corpus_once(sources)
 
 
 def _items(source: Any) -> list[Any]:
@@ -73,6 +77,8 @@ def _is_pipe(path: str) -> bool:
 
 def _in_files(files: list[Listed], options: Options) -> list[Source]:
     def find(listed: Listed) -> tuple[Sequence[Source], bool]:
+        if listed.members is not None:
+            return sources_among(listed.store, listed.members, options), False
         file, head = probe(listed.store, HEAD_SIZE)
         describes = not options.format and is_description(file.shown, head)
         return _read(Content.of(file, head, listed.folder), options), describes
@@ -92,7 +98,7 @@ def _warn_of_copies(files: list[Listed]) -> None:
     """Unpacking a file, or saving it in another format, often leaves both side by side."""
     firsts: dict[str, str] = {}
     for name in (listed.store.location for listed in files):
-        if (first := firsts.setdefault(stem_of(name), name)) != name:
+        if not name.endswith(INDEX) and (first := firsts.setdefault(stem_of(name), name)) != name:
             warnings.warn(
                 f"{first} and {name} are both converted. If they hold the same records, name "
                 "only one kind, with a glob.",
@@ -102,7 +108,4 @@ def _warn_of_copies(files: list[Listed]) -> None:
 
 
 def _read(content: Content, options: Options) -> Sequence[Source]:
-    format = all_formats()[options.format or format_of(content, options)]
-    if format.is_text and not content.file.size:
-        warnings.warn(f"{content.file.shown} is empty.", stacklevel=2)
-    return format.read(content.as_text(options.encoding) if format.is_text else content, options)
+    return sources_in(content, options.format or format_of(content, options), options)

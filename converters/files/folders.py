@@ -12,6 +12,7 @@ from shardfmt.converters.files.content import without_mark
 from shardfmt.converters.files.recognise import format_by_ending
 from shardfmt.converters.formats import all_formats
 from shardfmt.converters.formats.format import Rank
+from shardfmt.converters.formats.media.kinds import kind_of
 from shardfmt.converters.options import Options
 from shardfmt.errors import InputError
 from shardfmt.format.manifest import manifest_file
@@ -20,7 +21,14 @@ from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 from shardfmt.write.output import OUR_FILE
 
+MEDIA = "media"
+"""The format whose samples are put together from several of a folder's files."""
+
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
+# Not all names that start with _, as cameras give such names to pictures.
+_SYSTEMS_OWN = re.compile(
+    r"(^|/)(\.|(__|@eaDir)[^/]*/|(thumbs\.db|desktop\.ini|_SUCCESS)\Z)", re.IGNORECASE
+)
 _OPENS_AN_OBJECT = re.compile(rb"\s*\{[ \t\r]*\n")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])")
 _PARTITION = re.compile(r"([^/=]+)=[^/]*/")
@@ -28,20 +36,27 @@ _DATASET_FILE = re.compile(rf"(?:^|/)(?:{OUR_FILE.pattern}|versions/\d{{6}}\.jso
 
 
 class Listed(NamedTuple):
-    """A file to convert."""
+    """A file to convert, or a folder of media."""
 
     store: Store
-    """Opened at the file."""
+    """Opened at the file, or at that folder."""
     folder: Store | None = None
-    """The folder that it lies in, if it may be the index of a dataset there."""
+    """The folder that it lies in, if files beside it may be needed."""
     is_named: bool = False
     """Whether the user chose this very file, and not the folder round it."""
+    members: list[str] | None = None
+    """The files in a folder of media."""
 
 
-def listed(folder: Store, name: str) -> Listed:
-    if not is_index(name):
+def listed(folder: Store, name: str, options: Options) -> Listed:
+    if not needs_folder(name, options):
         return Listed(folder.child(name))
     return Listed(folder.child(name), folder.child(dirname(name)) if dirname(name) else folder)
+
+
+def needs_folder(name: str, options: Options) -> bool:
+    """Whether a file may be read together with others that lie beside it."""
+    return is_index(name) or format_by_ending(name) == "tokens" or options.format == MEDIA
 
 
 def is_index(name: str) -> bool:
@@ -69,7 +84,8 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
     others = [name for name in names if not is_dataset_file(name)]
     if manifest_file(1) in names or (names and not others):
         raise InputError(
-            f"{place} is a shardfmt dataset already. To copy it, use `shardfmt merge`."
+            f"{place} is a shardfmt dataset already, or holds some. To rewrite one, name its own "
+            "folder with a closing slash, and pass no --format."
         )
     if "dataset_dict.json" in names:
         splits = sorted({dirname(name) for name in names if basename(name) == "state.json"})
@@ -80,19 +96,25 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
     current = current_files(given, others)
     # Names that start with a dot or _ are tools' own files.
     visible = sorted(n for n in current if not any(p.startswith((".", "_")) for p in n.split("/")))
-    chosen, accounted_for = _chosen(folder, visible, options.format)
+    asked = options.format or ("tokens" if options.token_type else None)
+    chosen, accounted_for = _chosen(folder, visible, asked)
+    members = sorted(name for name in current if not _SYSTEMS_OWN.search(name))
+    if asked == MEDIA or (not asked and _is_mainly_media(members, chosen)):
+        check_finished(folder, others, members)
+        return [Listed(folder, members=members)]
     check_finished(folder, others, chosen)
     check_series(folder, others, chosen)
     if not chosen:
         raise InputError(
             f"{place} holds no files that end in .jsonl, .json, .parquet, .arrow, .tar, .csv, "
-            ".txt or the like, and no MDS dataset. Name the files, or pass a glob or --format."
+            ".txt or the like, no media and no MDS dataset. Name the files, or pass a glob or "
+            "--format."
         )
     if skipped := sorted(set(visible).difference(chosen, accounted_for)):
-        _warn(
-            f"Skipped in {place}, by their endings: {quoted(skipped, 5)}. "
-            "Name a file to convert it, or choose others with --format."
-        )
+        advice = "Name a file to convert it, or choose others with --format."
+        if any(kind_of(name) or format_by_ending(name) == "tar" for name in skipped):
+            advice += " To embed images, audio or tars in their metadata, pass --format media."
+        _warn(f"Skipped in {place}, by their endings: {quoted(skipped, 5)}. {advice}")
     if len(splits := sorted({m[1] for name in chosen if (m := _SPLIT.search(name.lower()))})) > 1:
         _warn(f"{place} seems to hold the splits {quoted(splits)}, and they are being joined.")
     if keys := sorted({key for name in chosen for key in _PARTITION.findall(name)}):
@@ -101,13 +123,24 @@ def data_files(given: str, names: list[str], options: Options) -> list[Listed]:
             "column. To keep it, convert an Arrow table that has it, such as the one that "
             "pyarrow.parquet.read_table gives for plain Parquet files."
         )
-    return [listed(folder, name) for name in chosen]
+    return [listed(folder, name, options) for name in chosen]
+
+
+def _is_mainly_media(names: list[str], chosen: list[str]) -> bool:
+    """Whether a folder has media and no other data, but for a few arrays such as `mean.npy`."""
+    has_records = any(format_by_ending(name) != "tokens" for name in chosen)
+    return not has_records and sum(kind_of(name) is not None for name in names) > len(chosen)
+
+
+def data_among(folder: Store, names: list[str]) -> list[str]:
+    """The files among `names` that count as the folder's data: those of the first `Rank`."""
+    return _chosen(folder, names, None)[0]
 
 
 def _chosen(folder: Store, names: list[str], asked: str | None) -> tuple[list[str], list[str]]:
     """The files to read, and the others that the indexes among those account for."""
     formats = all_formats()
-    names = [name for name in names if not _is_note(name)]
+    names = [name for name in names if not is_note(name)]
     kinds = {name: kind for name in names if (kind := format_by_ending(name))}
     best = min((formats[kind].rank for kind in kinds.values()), default=Rank.TEXT)
     for kind, format in formats.items():
@@ -121,7 +154,7 @@ def _chosen(folder: Store, names: list[str], asked: str | None) -> tuple[list[st
     for name, kind in kinds.items():
         ranked[formats[kind].rank].append(name)
     chosen, rival = ranked.pop(best, []), min(ranked, default=Rank.TEXT)
-    may_give_way = best == Rank.DOCUMENTS and rival != Rank.TEXT
+    may_give_way = best == Rank.DOCUMENTS and rival < Rank.TEXT
     if may_give_way and all(is_description(name, folder.read(name, 0, 64)) for name in chosen):
         return ranked[rival], []
     return chosen, []
@@ -137,7 +170,7 @@ def _of_format(names: list[str], kinds: dict[str, str], asked: str) -> list[str]
     return [name for name in names if layout is None or name == layout.index]
 
 
-def _is_note(name: str) -> bool:
+def is_note(name: str) -> bool:
     return format_by_ending(name) in (None, "text") and bool(_NOTES.fullmatch(basename(name)))
 
 

@@ -13,11 +13,16 @@ import msgspec
 from shardfmt.converters import user_code
 from shardfmt.converters.builder import Builder
 from shardfmt.converters.files.discover import find_sources
+from shardfmt.converters.formats.dataset import stored_source
 from shardfmt.converters.formats.generators import builder_splits
+from shardfmt.converters.formats.media.folder import with_labels
 from shardfmt.converters.options import Options
 from shardfmt.converters.source import Inputs, Source
 from shardfmt.errors import InputError, StorageError, UsageError
+from shardfmt.format.manifest import manifest_file
 from shardfmt.options import quoted
+from shardfmt.read.dataset import Dataset
+from shardfmt.read.dataset import open as open_dataset
 from shardfmt.storage import open_store
 from shardfmt.storage.store import Store
 
@@ -32,14 +37,16 @@ class _SavedSplits(msgspec.Struct):
 
 
 def find_inputs(source: Any, out: Store, options: Options) -> Inputs:
-    return _inputs(_resolved(source, options), out, options)
+    return with_labels(_inputs(_resolved(source, options), out, options))
 
 
 def _inputs(source: Any, out: Store, options: Options) -> Inputs:
+    if isinstance(source, Dataset):
+        return {WHOLE: [stored_source(source._reader, options)]}
     if isinstance(source, list | tuple) and source and _may_be_source(source):
         items = [_resolved(item, options) for item in source]
         if all(isinstance(item, str) for item in items):
-            return {WHOLE: find_sources(items, out, options)}
+            return _by_split(find_sources(items, out, options))
         each = [_inputs(item, out, options) for item in items]
         if len(each) == 1:
             return each[0]
@@ -48,7 +55,9 @@ def _inputs(source: Any, out: Store, options: Options) -> Inputs:
         source = _instance(source)
     if isinstance(source, Mapping) and source and all(map(_may_be_source, source.values())):
         return {
-            _split_name(name): _whole(find_inputs(item, out, options), f"The split {name!r}")
+            _split_name(name): _whole(
+                _inputs(_resolved(item, options), out, options), f"The split {name!r}"
+            )
             for name, item in source.items()
         }
     if isinstance(source, _builder_kinds()):
@@ -59,11 +68,24 @@ def _inputs(source: Any, out: Store, options: Options) -> Inputs:
         return {WHOLE if s is None else _split_name(s): [each] for s, each in found.items()}
     if isinstance(source, _of_datasets("Dataset", "IterableDataset")):
         return {WHOLE: [_hugging_face().dataset_source(source, options.skip_bad_rows, out)]}
-    return {WHOLE: find_sources(source, out, options)}
+    return _by_split(find_sources(source, out, options))
+
+
+def _by_split(sources: list[Source]) -> Inputs:
+    inputs: Inputs = {}
+    for source in sources:
+        split = getattr(source, "in_split", None)
+        inputs.setdefault(WHOLE if split is None else _split_name(split), []).append(source)
+    if WHOLE in inputs and len(inputs) > 1:
+        raise UsageError(
+            f"{inputs[WHOLE][0].name} belongs to none of the splits "
+            f"{quoted(filter(None, inputs))} that the other sources have. Convert it by itself."
+        )
+    return inputs or {WHOLE: []}
 
 
 def _resolved(source: Any, options: Options) -> Any:
-    """What a script defines, or the splits of a folder from `save_to_disk`; else the source."""
+    """What a script defines, one of our datasets, the splits of a `save_to_disk`, or the source."""
     if not isinstance(source, str | os.PathLike):
         return source
     path = os.fspath(source)
@@ -72,6 +94,11 @@ def _resolved(source: Any, options: Options) -> Any:
         return user_code.named_in(file, name) if name else _only_builder(file)
     # A remote path with an ending is a file or a glob, and is spared the request.
     if os.path.isdir(os.path.expanduser(path)) or re.fullmatch(r"(?!http)\w+://.*/[^./]*", path):
+        is_dataset = False
+        with suppress(StorageError):
+            is_dataset = not options.format and open_store(path).exists(manifest_file(1))
+        if is_dataset:
+            return open_dataset(path)
         with suppress(StorageError, msgspec.DecodeError, UnicodeDecodeError):
             saved = msgspec.json.decode(
                 open_store(path).read("dataset_dict.json"), type=_SavedSplits

@@ -6,13 +6,25 @@ A name that exists is taken literally, even if it looks like a pattern.
 import glob
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from shardfmt.converters.files.bookkeeping import warn_of_named
-from shardfmt.converters.files.folders import Listed, data_files, is_dataset_file, is_index, listed
+from shardfmt.converters.files.folders import (
+    MEDIA,
+    Listed,
+    data_files,
+    is_dataset_file,
+    listed,
+    needs_folder,
+)
 from shardfmt.converters.formats import all_formats
+from shardfmt.converters.formats.media.kinds import kind_of
+from shardfmt.converters.formats.media.splits import shared_levels
+from shardfmt.converters.formats.token_files.source import DATA, INDEX
 from shardfmt.converters.options import Options
 from shardfmt.errors import DeniedError, InputError, NotFoundError
 from shardfmt.storage import open_store
@@ -24,7 +36,10 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 def list_files(given: str, out: Store, options: Options) -> list[Listed]:
-    """At least one file. What lies in `out` is not part of a folder."""
+    """The files that `given` names, of which there is at least one.
+
+    A search of a folder passes over what lies in `out`.
+    """
     store = open_store(given)
     if store.is_remote:
         files = _remote(given, store, out, options)
@@ -35,27 +50,48 @@ def list_files(given: str, out: Store, options: Options) -> list[Listed]:
         for number in range(int(first), int(last) + 1):
             name = f"{given[: numbers.start()]}{number:0{len(first)}}{given[numbers.end() :]}"
             files += list_files(name, out, options)
+    if not files and open_store(given + INDEX).exists(""):  # Megatron names a corpus by its prefix.
+        files = list_files(given + DATA, out, options)
     if not files:
         raise InputError(f"{store.location}: no such file or folder. Check the path.")
     return files
 
 
-def _one_file(given: str, store: Store) -> Listed:
+def media_together(paths: Sequence[Any], options: Options) -> Listed | None:
+    """Files that are all media, as one folder's members, so that their folders can be classes."""
+    are_media = all(isinstance(path, str) and kind_of(path) for path in paths)
+    if not paths or not are_media or options.format not in (None, MEDIA):
+        return None
+    if any(_WILDCARD.search(path) or _RANGE.search(path) for path in paths):
+        if not all(map(os.path.isfile, paths)):
+            return None
+    elif any(map(os.path.isdir, paths)):
+        return None
+    paths = [path if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in paths]
+    top = paths[0].split("/")[: shared_levels([path.split("/")[:-1] for path in paths])]
+    if len(top) < 3 and any("://" in path for path in paths):  # They lie on several servers.
+        return None
+    names = ["/".join(path.split("/")[len(top) :]) for path in paths]
+    return Listed(open_store("/".join(top) or "/"), members=names)
+
+
+def _one_file(given: str, store: Store, options: Options) -> Listed:
     folder, slash, name = given.rpartition("/")
-    return Listed(
-        store, open_store(folder or slash or ".") if is_index(name) else None, is_named=True
-    )
+    beside = open_store(folder or slash or ".") if needs_folder(name, options) else None
+    return Listed(store, beside, is_named=True)
 
 
 def _local(given: str, out: Store, options: Options) -> list[Listed]:
     path = os.path.expanduser(given)
     matches = [path] if os.path.exists(path) else _local_matches(path)
+    if together := media_together(matches, options):
+        return [together]
     output = Path(out.location).expanduser().resolve()
     files: list[Listed] = []
     for match in matches:
         store = LocalStore(match)
         if os.path.isfile(match):
-            files.append(_one_file(match, store))
+            files.append(_one_file(match, store, options))
         elif not os.path.isdir(match):
             raise InputError(f"{match} is a pipe, a device or a broken link. Pass a file.")
         else:
@@ -83,10 +119,10 @@ def _remote(given: str, store: Store, out: Store, options: Options) -> list[List
     if layout:  # So it need not be listed.
         with suppress(DeniedError):
             if store.exists(layout.index):
-                return [listed(store, layout.index)]
+                return [listed(store, layout.index, options)]
     try:
         store.size("")
-        return [_one_file(given, store)]
+        return [_one_file(given, store, options)]
     except (NotFoundError, DeniedError) as error:
         try:
             output = out.location.rstrip("/") + "/"
@@ -104,7 +140,10 @@ def _remote(given: str, store: Store, out: Store, options: Options) -> list[List
     names = sorted(folder.files())
     matches = [name for name in names if _matches(name.split("/"), pattern)]
     warn_of_named(folder, names, matches)
-    return [listed(folder, n) for n in [n for n in matches if not is_dataset_file(n)] or matches]
+    if matches and all(map(kind_of, matches)) and options.format in (None, MEDIA):
+        return [Listed(folder, members=matches)]
+    data = [name for name in matches if not is_dataset_file(name)] or matches
+    return [listed(folder, name, options) for name in data]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

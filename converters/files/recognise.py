@@ -1,12 +1,20 @@
-"""A file's format, from its content first and from its ending where that leaves a choice."""
+"""Telling a file's format, from its content first, and from its ending where that leaves a choice.
+
+Text that is not JSON has no signature. It is a table if its ending says so, or if its first rows
+have equally many cells. Otherwise it is plain text if it ends in .txt or .text or has no ending,
+as with standard input. Under an unknown ending, the user must name the format.
+"""
 
 import re
 import warnings
+from collections.abc import Sequence
 
 from shardfmt.converters.files.content import Content
 from shardfmt.converters.formats import all_formats
 from shardfmt.converters.formats.csv.dialect import Head, looks_like_a_table
+from shardfmt.converters.formats.token_files.source import holds_tokens
 from shardfmt.converters.options import Options
+from shardfmt.converters.source import Source
 from shardfmt.errors import InputError
 
 _COMPRESSION = re.compile(r"\.(gz|zst|bz2|xz)$")
@@ -20,7 +28,7 @@ _OTHER_FORMATS = {
 
 
 def ending_of(name: str) -> str:
-    """In lower case, and without that of a compression."""
+    """A file's ending in lower case, such as ".csv" for "a.CSV.gz"."""
     _, dot, ending = _COMPRESSION.sub("", name.lower().rpartition("/")[2]).rpartition(".")
     return dot and dot + ending
 
@@ -31,7 +39,7 @@ def format_by_ending(name: str) -> str | None:
 
 
 def stem_of(name: str) -> str:
-    """Without the endings of a compression and of a known format."""
+    """A file's name without the endings of a compression and of a known format."""
     plain = _COMPRESSION.sub("", name)
     return plain.rpartition(".")[0] if format_by_ending(plain) else plain
 
@@ -39,6 +47,8 @@ def stem_of(name: str) -> str:
 def format_of(content: Content, options: Options) -> str:
     name = content.file.shown
     suggested = format_by_ending(name)
+    if holds_tokens(content, suggested, options):
+        return "tokens"
     if found := _proven(content, suggested, is_text=False):
         return found
     for start, fault in _OTHER_FORMATS.items():
@@ -49,6 +59,8 @@ def format_of(content: Content, options: Options) -> str:
     if not is_asked_as_text and (found := _proven(text, suggested, is_text=True)):
         return found
     is_binary = text.count_controls() * 20 > max(40, len(text.head()))
+    if suggested == "tokens" and not is_binary:  # Files of any kind are called .bin.
+        suggested = None
     if suggested and suggested not in ("jsonl", "json", "csv", "tsv", "text"):
         lacks_signature = all_formats()[suggested].recognises is not None
         if is_binary or not (lacks_signature and looks_like_a_table(Head.of(text), named=True)):
@@ -59,6 +71,14 @@ def format_of(content: Content, options: Options) -> str:
             "encoding, as in --encoding utf-16-le (encoding=). Otherwise save it as Parquet."
         )
     return _unproven_text(text.with_line_feeds(), suggested, options)
+
+
+def sources_in(content: Content, kind: str, options: Options) -> Sequence[Source]:
+    """What a file holds, if it is read in the format `kind`."""
+    format = all_formats()[kind]
+    if format.is_text and not content.file.size:
+        warnings.warn(f"{content.file.shown} is empty.", stacklevel=2)
+    return format.read(content.as_text(options.encoding) if format.is_text else content, options)
 
 
 def _proven(content: Content, suggested: str | None, *, is_text: bool) -> str | None:

@@ -20,6 +20,8 @@ REGISTRY = {
     "arrow": f"{__name__}.arrow.ipc:ARROW",
     "tar": f"{__name__}.tar.source:WEBDATASET",
     "mds": f"{__name__}.mds.source:MDS",
+    "tokens": f"{__name__}.token_files.source:TOKENS",
+    "media": f"{__name__}.media.source:MEDIA",
 }
 """Where each format is defined, by its name for `--format`. Listing the names imports no reader."""
 

@@ -17,7 +17,10 @@ from shardfmt.storage.store import Store
 
 
 class Rank(enum.IntEnum):
-    """A folder's data is its files of the first rank that it has. Others are labels or notes."""
+    """The order in which kinds of files are taken for a folder's data.
+
+    Only the files of the first rank that a folder has are converted. Others are labels or notes.
+    """
 
     RECORDS = enum.auto()
     DATASETS = enum.auto()
@@ -25,6 +28,7 @@ class Rank(enum.IntEnum):
     ARCHIVES = enum.auto()
     TABLES = enum.auto()
     TEXT = enum.auto()
+    TOKENS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Export:
 
 @dataclass(frozen=True)
 class Format:
+    """A file format that can be converted: how to recognise it, read it and perhaps export it.
+
+    A format sees only decompressed content, so compression, encodings, folders and URLs need no
+    code of its own.
+    """
+
     read: Callable[[Content, Options], Sequence[Source]]
     """The sources in a file: the file itself, or the files that it lists."""
     endings: tuple[str, ...] = ()
@@ -72,7 +82,7 @@ class Format:
 
 
 def cannot_keep(field: pa.Field, fault: str, advice: str = "Export Parquet") -> UsageError:
-    """For an export to raise, where converting it back would give other values."""
+    """The error for a column that an export could not give back with the same values."""
     return UsageError(
         f"{field.name!r} holds {types.describe(field.type)}{fault}. {advice}, or choose other "
         "columns with --column."

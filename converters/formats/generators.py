@@ -88,7 +88,10 @@ def _read(builder: Builder, skip_bad_rows: bool, unit: Any, name: str) -> Iterat
 
 
 def guarded(generate: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:
-    """A generator that has raised cannot go on, so no row can be skipped for that."""
+    """Run a user's generator, and turn its errors into an `InputError` with their place.
+
+    A generator that has raised cannot go on, so such an error is never skipped as a bad row.
+    """
     count = 0
     try:
         for count, item in enumerate(_to_the_end(generate()), 1):  # noqa: B007
@@ -115,7 +118,10 @@ def _to_the_end(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def python_chunks(records: Iterable[Any], name: str, skip_bad_rows: bool) -> Iterator[Chunk]:
-    """Each record is copied at once, since a generator may change it after yielding it."""
+    """Turn Python records into chunks.
+
+    Each record is copied at once, since a generator may change it after yielding it.
+    """
     held: dict[int, Record] = {}
     maker = ChunkMaker(
         lambda number: f"{name}, record {number}" if number else name,

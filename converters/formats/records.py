@@ -51,7 +51,7 @@ class ChunkMaker:
         self._bad[number] = set_aside(row, self.skip_bad_rows)
 
     def parse(self, rows: Iterable[_Row], parse: Callable[[_Row], Record]) -> Iterator[Chunk]:
-        """`parse` raises `RecordError` for a bad row."""
+        """Parse rows into chunks. `parse` must raise `RecordError` for a bad row."""
         records = {}
         for number, row in enumerate(rows):
             try:
@@ -61,7 +61,7 @@ class ChunkMaker:
         return self.chunks(list(records.values()), list(records))
 
     def chunks(self, records: list[Record], numbers: Sequence[int]) -> Iterator[Chunk]:
-        """At least one. They take along the rows that have been rejected so far."""
+        """Turn records into one or more chunks, which also carry the rows rejected so far."""
         # Every record gets a cell for each key of any other, so many keys call for few records.
         keys = min(len(set(chain.from_iterable(records))), types.MAX_FIELDS)
         for span in even_ranges(len(records), len(records) * keys // _MOST_CELLS + 1):

@@ -34,7 +34,7 @@ class _Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class BuilderFiles:
-    """The files as they were when the call began."""
+    """The files that a builder names, as they were when the call began."""
 
     units: Any
     attributes: Any

@@ -6,6 +6,19 @@ function without looking inside. Installed libraries count by name alone.
 There are two digests. The first is in the manifests of every release, so what goes into it must
 never change. Whatever else can decide a function's result is set aside on the way, and goes into
 the second.
+
+What counts of each thing that the code uses:
+
+- A module of the user's: its whole source, with the modules that it imports. If the module itself
+  is handed on, also its current settings.
+- Parsed arguments: those that the function names, as in `args.length`. If `args` is handed on, all
+  of them, except `rank`, `device`, `overwrite` and the like where no code names them.
+- A partial, a decorator, or a function that a library made: the function and the arguments.
+- An environment variable that the code names: its value, unless its name shows it to be a
+  launcher's, a temporary folder or a credential.
+- `sys.argv`: the arguments.
+- A number or a container that the code both changes and reads: its value as first seen.
+- An object that cannot be pickled, such as a connection: its type. A rerun warns of that.
 """
 
 import argparse
@@ -77,7 +90,7 @@ _FIRST_LOOK = threading.RLock()
 
 @dataclass(frozen=True)
 class Code:
-    """What some functions, builders or values come to."""
+    """The digests of some functions, builders or values, and what could not go into them."""
 
     digest: str
     further: str

@@ -43,7 +43,7 @@ class InputHash:
             for split, sources in inputs.items()
         }
         self.outline = code_digest(outline, self._samples())
-        self._is_remote = any(file.store.is_remote for file in self.files)
+        self._is_remote = any(file.folder.is_remote for file in self.files)
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
@@ -51,13 +51,15 @@ class InputHash:
 
     @functools.cached_property
     def content(self) -> str:
-        hashes = map_ahead(lambda each: hash_stretches([each]), self.stretches, self._is_remote)
-        return digest(b"".join(hashes))
+        return digest(hash_stretches(self.stretches))
 
     def has_content(self, content: str, when: float | None) -> bool:
-        """Whether it has the bytes that it had for a commit at the time `when`."""
+        """Whether the input still has the digest `content`, which was committed at `when`.
+
+        Large input whose files are all older than that commit is not read again.
+        """
         if when is not None and sum(file.size for file in self.files) > _ALWAYS_HASHED:
-            times = map_ahead(lambda file: file.store.modified(""), self.files, self._is_remote)
+            times = map_ahead(_modified, self.files, self._is_remote)
             if all(time is not None and time < when for time in times):
                 return True
         return self.content == content
@@ -71,6 +73,9 @@ class InputHash:
             files = list(_files_in(source))
         self.files += files
         outline = [(file.size, _ENDING.findall(file.shown)) for file in files]
+        if embedded := getattr(source, "embedded", None):
+            self.files += embedded
+            return [outline, _embedded_outline(embedded), getattr(source, "class_labels", None)]
         return (outline or source.identity) if listing is None else outline + listing
 
     def _samples(self) -> list[bytes]:
@@ -82,21 +87,31 @@ class InputHash:
         ]
 
 
+def _embedded_outline(files: Sequence[File]) -> str:
+    """A media file's name counts too, as it is stored, and its folder may be its class."""
+    return digest("\0".join(f"{file.name!r} {file.size}" for file in files).encode())
+
+
+def _modified(file: File) -> float | None:
+    return file.store.modified("") if file.modified is None else file.modified
+
+
 def hash_stretches(stretches: Sequence[Stretch]) -> bytes:
-    hashes = (_hashed(f, start, min(f.size, start + _STRETCH_SIZE)) for f, start in stretches)
-    return b"".join(hashes)
+    is_remote = any(file.folder.is_remote for file, _ in stretches)
+    return b"".join(map_ahead(_hashed, stretches, is_remote))
 
 
-def _hashed(file: File, start: int, stop: int) -> bytes:
-    hasher = xxhash.xxh3_128()
-    if isinstance(file.store, RemoteStore):
-        reply = file.store.get("", start, stop - start)
-        if file.identity and reply.version and reply.version not in file.identity:
+def _hashed(stretch: Stretch) -> bytes:
+    file, start = stretch
+    hasher, stop = xxhash.xxh3_128(), min(file.size, start + _STRETCH_SIZE)
+    if isinstance(file.folder, RemoteStore):
+        reply = file.folder.get(file.name, start, stop - start)
+        if file.version and reply.version and reply.version != file.version:
             raise StorageError(f"{file.shown} changed while it was being read. Run again.")
         hasher.update(reply.data)
     else:
         for first in range(start, stop, 2**20):
-            hasher.update(file.store.read("", first, min(2**20, stop - first)))
+            hasher.update(file.folder.read(file.name, first, min(2**20, stop - first)))
     return hasher.digest()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from shardfmt.converters.formats.dataset import Inherited
 from shardfmt.converters.formats.generators import Generated
 from shardfmt.converters.options import Options
 from shardfmt.converters.rerun.code_hash import Code, code_digest, code_of
@@ -44,6 +45,8 @@ class Recipe:
         self._generated = [source for source in self._sources if isinstance(source, Generated)]
         self.source_names = [source.name for source in self._sources]
         self.input = InputHash(inputs)
+        self.declared_tokens = options.declared_tokens
+        self.inherited = Inherited.of(self._sources)
         self._code = self._users_code()
         given = settings_of(options, {name: code.digest for name, code in self._code.items()})
         given["input"] = self.input.outline
@@ -56,7 +59,7 @@ class Recipe:
 
     @functools.cached_property
     def tokenizing(self) -> Tokenizing | None:
-        """Loads the tokeniser, which a call that finds its work done is mostly spared."""
+        """The loaded tokeniser. It is lazy, as a call that finds its work done seldom needs it."""
         return load_tokenizing(self._options)
 
     @functools.cached_property
@@ -68,7 +71,7 @@ class Recipe:
         return tokens_asked(self._options)
 
     def name(self, *more: Any) -> str:
-        """The same for calls that can use each other's units, also those of an earlier run."""
+        """The conversion's name, which calls share if they can use each other's units."""
         stamps = [file.identity or self.input.content for file in self.input.files]
         return code_digest(REVISION, self._settings, self._further, stamps, more)[:16]
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardfmt.converters.options import Options
+from shardfmt.converters.options import Options, one_or_list
 from shardfmt.converters.rerun.code_hash import code_digest
 from shardfmt.format.checksums import digest
 
@@ -22,6 +22,7 @@ def settings_of(options: Options, code: Mapping[str, str]) -> dict[str, Any]:
     `code` has the digests of the functions and the builder.
     """
     fields = options.schema or ()
+    eos_id, pad_id = options.declared_tokens
     return {
         "format": options.format,
         "header": options.header,
@@ -29,6 +30,9 @@ def settings_of(options: Options, code: Mapping[str, str]) -> dict[str, Any]:
         "delimiter": options.delimiter,
         "encoding": options.encoding,
         "text_unit": options.text_unit,
+        "token_type": options.token_type,
+        "eos_token": eos_id,
+        "pad_token": pad_id,
         "skip_bad_rows": options.skip_bad_rows or None,
         "id_fields": options.id_fields,
         "filter": code.get("filter"),
@@ -38,6 +42,7 @@ def settings_of(options: Options, code: Mapping[str, str]) -> dict[str, Any]:
         "validation": options.validation,
         "deduplicate": options.deduplicate or None,
         "shard_size": options.shard_size,
+        "compression": None if options.compression == "zstd" else options.compression,
         "append": (options.intent.version or True) if options.append else None,
         "fingerprint": options.fingerprint,
         "builder": code.get("builder"),
@@ -50,15 +55,17 @@ def tokens_asked(options: Options) -> str | None:
         return None
     always = {
         "tokenizer": _by_content(options.tokenizer),
-        "text_field": options.text_field,
+        "text_field": one_or_list(options.text_field),
         "keep_text": options.keep_text,
         "eos_token": options.eos_token,
         "pad_token": options.pad_token,
-        "chat_field": options.chat_field,
+        "chat_field": one_or_list(options.chat_field),
         "chat_template": _by_content(options.chat_template),
         "train_on": options.train_on,
     }
     if_given = {
+        "prompt_field": one_or_list(options.prompt_field),
+        "completion_field": one_or_list(options.completion_field),
         "add_bos": options.add_bos,
         "add_eos": options.add_eos,
         "chat_template_kwargs": options.chat_template_kwargs,

@@ -27,7 +27,7 @@ def is_in_users_module(kind: type) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    """It also covers a class that `exec` or `runpy` made, which has no module to go by."""
+    """Whether the user wrote this class, even if `exec` or `runpy` left it without a module."""
     if is_in_users_module(kind):
         return True
     files = [
@@ -70,7 +70,7 @@ def imported(name: str, level: int, members: Iterable[str], package: str | None)
 
 
 def sources(modules: Iterable[Module]) -> list[str]:
-    """Without comments, layout or paths."""
+    """The source of these modules and of those they import, without comments, layout or paths."""
     left, found = list(modules), dict[str, str]()
     while left:
         file, package = left.pop()

@@ -13,6 +13,7 @@ from shardfmt.converters.run.tally import DROPS
 from shardfmt.format.history import Conversion, Counted, conversions
 from shardfmt.format.label_columns import USUAL_TOKENS
 from shardfmt.format.manifest import Manifest
+from shardfmt.format.trained import stating_columns
 from shardfmt.storage.store import Store
 from shardfmt.wording import counted, size
 
@@ -56,16 +57,31 @@ def give_account(datasets: Sequence[Made], sources: Sequence[str]) -> list[str]:
 
 def _totals(manifest: Manifest) -> Iterator[str]:
     yield counted(manifest.samples, "sample")
-    names = [manifest.tokenizer.column] if manifest.tokenizer else USUAL_TOKENS
-    if column := next((name for name in names if name in manifest.lists), None):
-        tokens = manifest.lists[column].tokens
-        yield counted(tokens, "token")
-        parts = [made.trained if made else None for made in conversions(manifest)]
-        if tokens and None not in parts:
-            trained = sum(filter(None, parts))
-            yield f"{trained:,} of them trained on ({trained / tokens:.1%})"
-    stored = size(sum(shard.size for shard in manifest.shards))
-    yield f"{stored} in {counted(len(manifest.shards), 'shard')}"
+    yield from _tokens(manifest)
+    yield f"{size(manifest.stored_size)} in {counted(len(manifest.shards), 'shard')}"
+
+
+def _tokens(manifest: Manifest) -> Iterator[str]:
+    """How many tokens there are, in which columns if in several, and how many are trained on."""
+    usual = [name for name in USUAL_TOKENS if name in manifest.lists][:1]
+    names = manifest.tokenizer.token_columns if manifest.tokenizer else usual
+    counts = {name: manifest.lists[name].tokens for name in names if name in manifest.lists}
+    parts = [made.trained if made else None for made in conversions(manifest)]
+    trained = None if None in parts else sum(filter(None, parts))
+    has_masks = any(not manifest.lists.keys().isdisjoint(stating_columns(name)) for name in names)
+    if len(names) > 1 and not has_masks:
+        # The manifest does not count the tokens in lists of texts, but `trained` has every token.
+        of_lists = " and ".join(name for name in names if name not in counts)
+        if of_lists and trained is not None:
+            counts[of_lists] = trained - sum(counts.values())
+        trained = None  # Which of the columns a model learns from is for its layout to say.
+    if not counts or (len(names) > 1 and not manifest.samples):
+        return
+    tokens = sum(counts.values())
+    by_column = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
+    yield counted(tokens, "token") + (f" ({by_column})" if len(names) > 1 else "")
+    if tokens and trained is not None:
+        yield f"{trained:,} of them trained on ({trained / tokens:.1%})"
 
 
 def _described(found: Counted, sources: Sequence[str]) -> str:

@@ -32,7 +32,7 @@ class Commit:
         self._logical = b""
         self._trained: list[int | None] = []
         self._bad_rows: list[str] = []
-        self._shards: set[str] = set()
+        self._files: set[str] = set()
 
     def add(self, contribution: Contribution, unit: Unit) -> None:
         try:
@@ -45,7 +45,7 @@ class Commit:
             raise InputError(f"{unit.name} or a file after it: {error}") from None
         for shard in contribution.shards:
             self._output.add(shard.decoded())
-            self._shards.add(shard.entry.name)
+            self._files.update(file.path for file in shard.entry.files())
             self.samples += shard.entry.samples
         for count in contribution.counts:
             self.tally.add(
@@ -58,15 +58,16 @@ class Commit:
     def is_intact(self) -> bool:
         """Whether the shards are all still there. Units may have been finished long ago."""
         target = self._output.target
-        stored = set(map(digest_of, target.store.child("shards").files()))
-        return self._shards <= target.claimed_digests() & stored
+        folders = {file.partition("/")[0] for file in self._files}
+        stored = {digest_of(name) for each in folders for name in target.store.child(each).files()}
+        return set(map(digest_of, self._files)) <= target.claimed_digests() & stored
 
     def first_bad_row(self) -> str:
         with self._folder.open(self._bad_rows[0]) as file:
             return "{place}: {reason}".format_map(json.loads(file.readline()))
 
     def finish(self, recipe: Recipe, call: Conversion) -> Conversion:
-        """Returns `call` with what is particular to this dataset, as the manifest has it."""
+        """Publish the manifest, and return `call` as this dataset's manifest records it."""
         dropped = {reason: self.tally.times(DROPS[reason]) for reason in sorted(DROPS)}
         made = msgspec.structs.replace(
             call,
@@ -78,12 +79,13 @@ class Commit:
             name = history.bad_rows_file(digest(msgspec.json.encode(made)))
             made = msgspec.structs.replace(made, bad_rows=name)
             self._join_bad_rows(name)
-        self._output.finish(
-            self._kind if self.samples else self._kind_if_empty,
-            recipe.made_with() | {history.KEY: msgspec.to_builtins([made])},
-            recipe.tokenizing.tokenizer if recipe.tokenizing else None,
-            self._logical,
-        )
+        kind = self._kind if self.samples else self._kind_if_empty
+        tokenizer, declared = recipe.inherited.tokens(kind.names, *recipe.declared_tokens)
+        if recipe.tokenizing:
+            tokenizer, declared = recipe.tokenizing.tokenizer, None
+        own = {name: value for name, value in recipe.made_with().items() if value is not None}
+        made_with = recipe.inherited.made_with | own | {history.KEY: msgspec.to_builtins([made])}
+        self._output.finish(kind, made_with, tokenizer, self._logical, declared)
         return made
 
     def _join_bad_rows(self, name: str) -> None:

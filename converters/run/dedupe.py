@@ -3,6 +3,8 @@
 Each unit is converted as usual, and leaves its ids sorted into slots. Each task of the second round
 reads some slots of all units, about a million ids, and notes the repeats. In the third, a unit that
 has any writes its shards again without them. No record is made twice, so random ones are safe.
+
+A worker holds 26 bytes for each sample of its unit.
 """
 
 import functools
@@ -17,8 +19,10 @@ from shardfmt.converters.run.tally import DROPS, UNLABELLED, Example, Tally, lab
 from shardfmt.converters.run.task import Advance, Finish, Setup, Task
 from shardfmt.converters.run.units import Unit
 from shardfmt.format import arrays
-from shardfmt.format.checksums import digest
-from shardfmt.format.manifest import Shard
+from shardfmt.format.manifest import Manifest, stored_type
+from shardfmt.read import large
+from shardfmt.read.reader import Reader
+from shardfmt.read.samples import as_struct
 from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.store import Store
 from shardfmt.write.samples import id_words, scattered
@@ -103,13 +107,12 @@ def _rewrite(
             example: Example = int(first["record"])
             if generator:
                 example = f"{generator}, the id {first['high']:016x}{first['low']:016x}"
-            contribution, size = result.contributions[split], setup.options.shard_size
-            _remove(ours["sample"], example, contribution, target, size)
+            _remove(ours["sample"], example, result.contributions[split], target, setup)
     return lambda: [result.encode()]
 
 
 def _remove(
-    samples: arrays.Array, example: Example, old: Contribution, target: Target, shard_size: int
+    samples: arrays.Array, example: Example, old: Contribution, target: Target, setup: Setup
 ) -> None:
     """Write a contribution's shards again without these samples, and correct its counts."""
     is_kept = np.ones(sum(shard.entry.samples for shard in old.shards), bool)
@@ -117,11 +120,13 @@ def _remove(
     tally = Tally(old.counts)
     tally.add(DROPS["duplicates"], len(samples), lambda: example)
     shards: list[Written] = []
-    with ShardWriter(target, shard_size, lambda each: shards.append(Written.of(each))) as writer:
-        for block in (b for shard in old.shards for b in _blocks(target.store, shard.entry)):
+    shard_size, compression = setup.options.shard_size, setup.options.compression
+    writer = ShardWriter(target, shard_size, lambda s: shards.append(Written.of(s)), compression)
+    with writer:
+        for block in (b for shard in old.shards for b in _blocks(target.store, shard)):
             kept, is_kept = is_kept[: len(block)], is_kept[len(block) :]
-            writer.add(block.to_struct_array().filter(arrays.from_numpy(kept)))
-            if not kept.all() and (labelled := labelled_tokens(block.to_struct_array())):
+            writer.add(block.filter(arrays.from_numpy(kept)))
+            if not kept.all() and (labelled := labelled_tokens(block, setup.token_columns)):
                 lost, unlabelled = (int(each[~kept].sum()) for each in labelled)
                 old.trained = None if old.trained is None else old.trained - lost
                 tally.add(UNLABELLED, -unlabelled, lambda: example)
@@ -129,9 +134,19 @@ def _remove(
     old.shards, old.counts = shards, tally.counts()
 
 
-def _blocks(store: Store, shard: Shard) -> Iterator[pa.RecordBatch]:
-    data = store.read_checked(shard.file, lambda data: digest(data) == shard.name)
-    yield from pa.ipc.open_stream(pa.CompressedInputStream(pa.BufferReader(data), "zstd"))
+def _blocks(store: Store, shard: Written) -> Iterator[pa.StructArray]:
+    """The samples of a shard that no manifest names yet, block by block."""
+    entry, kind = shard.entry, stored_type([shard.entry])
+    schema = pa.schema(kind).serialize().to_pybytes()
+    alone = Manifest(
+        fingerprint=entry.content, schema=schema, lists={}, runs=[], lengths=[], shards=[entry]
+    )
+    reader = Reader(store, 0, alone, None)
+    reader.run_table = shard.decoded().runs
+    with_id = pa.struct(reader.shard_schemas[entry.schema])
+    for run, data in enumerate(reader.fetch_runs(range(entry.runs))):
+        for block in large.with_values(reader, reader.decode(reader.runs, run, data)).to_batches():
+            yield as_struct(block, with_id)
 
 
 def _grouped(samples: arrays.Array, groups: arrays.Array, count: int) -> list[bytes]:

@@ -33,7 +33,7 @@ class Destination:
 
     @property
     def conversion(self) -> Conversion:
-        """`made`, for those who know that it is done."""
+        """The manifest's note of this call. It may be asked for only once the call is done."""
         assert self.made is not None
         return self.made
 
@@ -42,7 +42,7 @@ class Destination:
         return self._committed_at is not None and self._committed_at < time
 
     def is_done(self) -> bool:
-        """Costs one request while nothing has been committed."""
+        """Whether this call has been committed here. Until a commit, asking costs one request."""
         if self.made is None and (self._newest < 0 or self._has_news()):
             is_first_look, self._newest = self._newest < 0, newest_number(self.store)
             with suppress(DamageError):  # Whoever then writes here meets it again, if it matters.
@@ -100,7 +100,10 @@ class Destination:
 
 
 def refuse_old_splits(root: Store, splits: list[str]) -> None:
-    """Overwriting must leave no earlier split behind: it may hold samples of the new `train`."""
+    """Refuse to overwrite only some of an earlier call's splits.
+
+    An old `validation` that stayed behind could hold samples of the new `train`.
+    """
     replaced = splits
     if WHOLE in splits:
         paths = (name.partition("/") for name in root.files())

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
+import pyarrow as pa
 import xxhash
 
 from shardfmt import __version__
@@ -18,9 +19,8 @@ from shardfmt.converters.run import dedupe, launcher
 from shardfmt.converters.run.account import LOG, Made, give_account
 from shardfmt.converters.run.commit import Commit
 from shardfmt.converters.run.destination import Destination, refuse_old_splits
-from shardfmt.converters.run.results import read_result
+from shardfmt.converters.run.results import Contribution, read_result
 from shardfmt.converters.run.schedule import Committed, Schedule
-from shardfmt.converters.run.steps import token_columns
 from shardfmt.converters.run.tally import DROPS
 from shardfmt.converters.run.task import Setup, Task
 from shardfmt.converters.run.unit_task import TRAIN, VALIDATION, unit_task
@@ -28,8 +28,9 @@ from shardfmt.converters.run.units import Unit, cut_units
 from shardfmt.converters.source import Inputs
 from shardfmt.converters.tokens.tokenize import check_token_options
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
-from shardfmt.format import pending
+from shardfmt.format import pending, types
 from shardfmt.format.manifest import manifest_file
+from shardfmt.format.token_columns import field_of
 from shardfmt.format.types import ID
 from shardfmt.options import quoted
 from shardfmt.read.dataset import Dataset
@@ -81,7 +82,7 @@ class Job:
         }
 
     def run(self) -> dict[str, Dataset]:
-        """The datasets by split."""
+        """Make the datasets, or find them made, and return them by split."""
         options = self._options
         cautions = []
         if not (was_done := self._is_committed()):
@@ -119,12 +120,10 @@ class Job:
                     "name the new version (--version, version=)."
                 )
         else:
-            advice = "Pass --overwrite to convert again."
+            advice = "To convert again, pass --overwrite (overwrite=True)."
             if options.overwrite:
                 advice = "Under a launcher, --overwrite keeps it too."
-            LOG.info(
-                "Nothing was converted: the same call has made this dataset already. %s", advice
-            )
+            LOG.info("Nothing was converted: the same call has made %s. %s", location, advice)
         if options.overwrite and all(
             each.is_older_than(launcher.start_time()) for each in self._destinations.values()
         ):
@@ -176,6 +175,7 @@ class Job:
     ) -> list[str]:
         commits = {split: Commit(out, leases.folder) for split, out in outputs.items() if out}
         content, columns = xxhash.xxh3_128(), set[str]()
+        tokenizing, token_types = self._recipe.tokenizing, _TokenTypes()
         read = functools.partial(read_result, leases.folder)
         results = map_ahead(read, list(units), leases.folder.is_remote)
         for result, unit in zip(results, units.values(), strict=True):
@@ -183,6 +183,8 @@ class Job:
             columns |= result.columns
             for split in result.contributions.keys() & commits.keys():
                 commits[split].add(result.contributions[split], unit)
+                if tokenizing and len(tokenizing.columns) > 1:
+                    token_types.add(tokenizing.columns, result.contributions[split], unit)
         cautions = self._check(list(commits.values()), columns)
         if not self._options.intent.adds:
             with suppress(DeniedError):
@@ -208,10 +210,8 @@ class Job:
                 for commit in (each for each in commits if each.tally.times(DROPS["bad_rows"])):
                     raise InputError(f"Every row is bad. The first is {commit.first_bad_row()}")
             return []
-        held, known = (
-            quoted(sorted(columns - {ID})),
-            columns | token_columns(self._recipe.tokenizing),
-        )
+        held, tokenizing = quoted(sorted(columns - {ID})), self._recipe.tokenizing
+        known = columns | tokenizing.made if tokenizing else columns
         added = [field.name for field in self._options.schema or () if field.name not in known]
         if missing := [n for n in self._options.columns or () if n not in {*known, *added}]:
             raise InputError(f"No record has the column {quoted(missing)}. Choose from {held}.")
@@ -221,6 +221,26 @@ class Job:
                 f"The records have {held}."
             ]
         return []
+
+
+class _TokenTypes:
+    """Refuses a field that is a text in some records and a list of texts in others.
+
+    A step can see that only within one chunk.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[str, pa.DataType] = {}
+
+    def add(self, columns: Sequence[str], contribution: Contribution, unit: Unit) -> None:
+        for name in columns if contribution.shards else ():
+            kind = contribution.kind[name].type
+            is_mixed = not types.is_list(kind) or types.is_json(kind.value_type)
+            if is_mixed or self._first.setdefault(name, kind) != kind:
+                raise InputError(
+                    f"{unit.name} or a file after it: {field_of(name)!r} is a text in some records "
+                    "and a list in others. Make it a list in all of them with --map (map=)."
+                )
 
 
 def _convert_units(work: Schedule, leases: TaskLeases, units: list[Unit]) -> dict[str, Unit]:

@@ -35,7 +35,7 @@ class Pool:
         self._workers: list[_Worker] = []
 
     def submit(self, task: Task, is_alone: bool) -> None:
-        """No process is worth starting for a task that runs with no other beside it."""
+        """Start a task. One that `is_alone` is not worth starting a process for."""
         outcome: Outcome
         if isinstance(self._executor, futures.ThreadPoolExecutor):
             outcome = self._executor.submit(worker.run_whole, self._setup, task, "")
@@ -62,7 +62,7 @@ class Pool:
                 place.close()
 
     def wait(self, seconds: float) -> list[tuple[Outcome, str | None]]:
-        """Those that have ended."""
+        """Wait up to `seconds`, and return each finished outcome with its task's name."""
         if not self.running:
             time.sleep(seconds)
         ended = futures.wait(self.running, seconds, futures.FIRST_COMPLETED).done

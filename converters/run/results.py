@@ -23,17 +23,20 @@ class Written(msgspec.Struct, frozen=True):
 
     entry: Shard
     runs: bytes
+    blocks: bytes
     lengths: bytes | None
     null_items: set[str]
 
     @classmethod
     def of(cls, shard: EncodedShard) -> "Written":
         lengths = encode_table(shard.lengths) if shard.lengths else None
-        return cls(shard.entry, encode_table(shard.runs), lengths, shard.null_items)
+        return cls(shard.entry, encode_table(shard.runs), shard.blocks, lengths, shard.null_items)
 
     def decoded(self) -> EncodedShard:
         lengths = decode_table(self.lengths) if self.lengths else {}
-        return EncodedShard(self.entry, decode_table(self.runs), lengths, self.null_items)
+        return EncodedShard(
+            self.entry, decode_table(self.runs), self.blocks, lengths, self.null_items
+        )
 
 
 class Contribution(msgspec.Struct):
@@ -78,7 +81,7 @@ def read_result(folder: Store, task: str) -> Result:
 
 
 def write_sections(folder: Store, task: str, sections: Sequence[bytes]) -> None:
-    """The first to be written stands, since two runs of a task may differ."""
+    """Store a task's result. Two runs of a task may differ, so only the first one's is kept."""
     table = np.zeros(len(sections), _ENTRY)
     table["size"] = list(map(len, sections))
     table["start"] = table.nbytes + offsets_of(table["size"].astype(np.int64))[:-1]
@@ -87,7 +90,7 @@ def write_sections(folder: Store, task: str, sections: Sequence[bytes]) -> None:
 
 
 def read_sections(folder: Store, task: str, first: int, stop: int) -> bytes:
-    """Some adjacent sections, end to end."""
+    """Read and check some adjacent sections of a task's result, and join them."""
     name, size = result_file(task), (stop - first) * _ENTRY.itemsize
 
     def read() -> bytes:

@@ -19,7 +19,15 @@ class Committed(Exception):
 
 
 class Schedule:
-    """Leases tasks while this process has room for them, and waits for those that others hold."""
+    """This process's share of a conversion's tasks.
+
+    Tasks are not dealt out in advance, so processes may come and go. The price is that each must
+    keep listing the shared folder to learn what the others have done. It repeats these steps:
+
+    1. Catch up with the results that have appeared.
+    2. While its pool has room, lease a free task and start it.
+    3. Wait for its own tasks, or for those that others hold.
+    """
 
     def __init__(
         self, setup: Setup, leases: TaskLeases, size: float, is_committed: Callable[[], bool]

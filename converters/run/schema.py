@@ -19,7 +19,7 @@ _LIST = re.compile(r"list<(.+)>(?:\[(\d{1,9})\])?")
 
 
 def schema_of(schema: Any) -> pa.Schema:
-    """From a user's argument: an Arrow schema, or a dict from names to types or their names."""
+    """Check a user's `schema`: an Arrow schema, or a dict from names to types or their names."""
     if isinstance(schema, Mapping) and all(isinstance(name, str) for name in schema):
         schema = pa.schema((name, _type_of(name, kind)) for name, kind in schema.items())
     if not isinstance(schema, pa.Schema):
@@ -31,7 +31,7 @@ def schema_of(schema: Any) -> pa.Schema:
 
 
 def with_types(samples: pa.StructArray, fields: tuple[pa.Field, ...]) -> pa.StructArray:
-    """Other columns follow as they are. Raises `RecordError`."""
+    """Cast the columns that the schema names, and keep the others. Raises `RecordError`."""
     held, absent = arrays.split_struct(samples), pa.nulls(len(samples))
     typed = {field.name: _typed(held.get(field.name, absent), field) for field in fields}
     return arrays.join_struct({types.ID: held[types.ID], **typed, **held} | typed, len(samples))

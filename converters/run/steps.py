@@ -15,15 +15,16 @@ from shardfmt.converters.options import Options, Record
 from shardfmt.converters.run.schema import with_types
 from shardfmt.converters.run.tally import DROPS
 from shardfmt.converters.source import BadRow, Chunk
+from shardfmt.converters.tokens.nulls import without_filling
 from shardfmt.converters.tokens.tokenize import Tokenizing
 from shardfmt.converters.user_code import explained
-from shardfmt.errors import InputError, RecordError
+from shardfmt.errors import InputError, RecordError, UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.from_python import from_records, from_values
 from shardfmt.format.ids import content_ids
 from shardfmt.format.label_columns import STATING, USUAL_TOKENS
 from shardfmt.format.to_python import to_python
-from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX, LOSS_MASK
+from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX
 from shardfmt.write.samples import with_ids
 from shardfmt.write.snapshot import snapshot
 
@@ -59,11 +60,6 @@ class Passed(NamedTuple):
     rows: range
     mapped_size: int
     """The bytes that `map` returned for them."""
-
-
-def token_columns(tokenizing: Tokenizing | None) -> set[str]:
-    """The columns that tokenising makes."""
-    return {tokenizing.tokenizer.column, LOSS_MASK} if tokenizing else set()
 
 
 class Steps:
@@ -104,7 +100,7 @@ class Steps:
 
     def _after_map(self) -> Iterator[_Step]:
         options, tokenizing = self._options, self._tokenizing
-        fields, made = options.schema or (), token_columns(tokenizing)
+        fields, made = options.schema or (), tokenizing.made if tokenizing else set()
         if options.map:
             yield self._rebuilt
         if options.columns is not None or fields:
@@ -116,6 +112,8 @@ class Steps:
             yield _on_samples(with_types, typed)
         if tokenizing:
             yield lambda batch: self._tokenized(tokenizing, batch)
+        elif options.declared_tokens != (None, None):
+            yield _on_samples(_checked_for_tokens)
         if tokenizing and options.columns is not None:
             yield _on_samples(
                 _without, {*tokenizing.read} - {*tokenizing.consumed, *options.columns}
@@ -232,7 +230,7 @@ class Steps:
         if originals is not None and self._chunk.originals is None:
             # `map` was given Arrow's values, which have a null for each key that a value lacks.
             originals = [
-                {name: _without_nulls(record[name]) for name in tokenizing.read if name in record}
+                {name: without_filling(record[name]) for name in tokenizing.read if name in record}
                 for record in originals
             ]
         return replace(batch, samples=tokenizing.apply(batch.samples, originals, note))
@@ -248,17 +246,22 @@ class Steps:
         return batch
 
 
+def _checked_for_tokens(samples: pa.StructArray) -> pa.StructArray:
+    """An end or pad token for records without tokens means that the tokeniser was forgotten."""
+    items = [field.type.value_type for field in samples.type if types.is_list(field.type)]
+    if len(samples) and not any(pa.types.is_integer(i) or pa.types.is_null(i) for i in items):
+        raise UsageError(
+            "The end and pad tokens apply only when tokenising, or to a column of token ids, and "
+            "the records have none. Pass --tokenizer (tokenizer=) too, or leave them out."
+        )
+    return samples
+
+
 def _labels_left_out(name: str) -> Finding:
     return Finding(
         f"with {name!r}, which --columns (columns=) leaves out",
         "It says what to train on. Without it, all the tokens are trained on, as one sequence.",
     )
-
-
-def _without_nulls(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if type(value) is list else value
 
 
 def _on_samples(change: Callable[..., Any], *arguments: Any) -> _Step:

@@ -1,6 +1,6 @@
 """Counting what the account of a conversion will show: findings, and the tokens with a label."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 import numpy as np
@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
 from shardfmt.format import arrays, types
-from shardfmt.format.label_columns import IGNORE, LABELS, MASKS, PADDING, USUAL_TOKENS
+from shardfmt.format.label_columns import USUAL_TOKENS
+from shardfmt.format.trained import trained_counts
 
 # The reasons for which a record is left out, by their keys in a manifest. They need no `what`.
 DROPS = {
@@ -28,6 +29,8 @@ Example = str | int
 
 
 class Count(msgspec.Struct):
+    """How often one finding was made, and its first example."""
+
     finding: Finding
     times: int
     example: Example
@@ -40,7 +43,7 @@ class Tally:
         self._counts = {count.finding: count for count in counts}
 
     def add(self, finding: Finding, times: int, example: Callable[[], Example]) -> None:
-        """`example` is called only for the first of a kind. `times` may take some back."""
+        """Count a finding. `example` is called only for the first, and `times` may be negative."""
         if len(self._counts) >= _MOST_KINDS and finding.what and finding not in self._counts:
             finding = _OTHERS
         if finding in self._counts:
@@ -55,44 +58,33 @@ class Tally:
         return [count for count in self._counts.values() if count.times]
 
 
-def labelled_tokens(samples: pa.StructArray) -> tuple[arrays.Ints, arrays.Flags] | None:
+def labelled_tokens(
+    samples: pa.StructArray, columns: Sequence[str] = ()
+) -> tuple[arrays.Ints, arrays.Flags] | None:
     """How many of each sample's tokens have a label, and which samples have tokens but no label.
 
+    `columns` are those that tokenising has made. Without them, the tokens have a usual name.
     None if the samples have no tokens, or have labels or masks that are not one for each token.
     """
     fields = arrays.split_struct(samples)
-    tokens = [fields[name] for name in USUAL_TOKENS if name in fields]
-    tokens = [each for each in tokens if types.is_list(each.type)]
-    if not tokens:
+    lists = [name for name, values in fields.items() if types.is_list(values.type)]
+    names = columns or [name for name in USUAL_TOKENS if name in lists][:1]
+    if not names or not set(names) <= set(lists):
         return None
-    lengths = arrays.split_list(tokens[0])[0]
-    kept: arrays.Flags | None = None
-    for name in (*MASKS, PADDING, LABELS):
-        if name not in fields or fields[name].null_count == len(samples):
+    total, has_none = np.zeros(len(samples), np.int64), np.zeros(len(samples), bool)
+    for name in names:
+        if columns and types.is_list(fields[name].type.value_type):
+            total += _tokens_of_texts(fields[name])
             continue
-        if (flags := _flags(fields[name], lengths, IGNORE if name == LABELS else 0)) is None:
+        if (counts := trained_counts(fields, name)) is None:
             return None
-        kept = flags if kept is None else kept & flags
-    if kept is None:
-        return lengths, np.zeros(len(samples), bool)
-    labelled, has_tokens = np.zeros_like(lengths), lengths > 0
-    starts = arrays.offsets_of(lengths)[:-1][has_tokens]
-    labelled[has_tokens] = np.add.reduceat(kept.view(np.uint8), starts, dtype=np.uint32)
-    return labelled, has_tokens & (labelled == 0)
+        lengths, labelled = counts
+        total += labelled
+        has_none |= (lengths > 0) & (labelled == 0)
+    return total, has_none
 
 
-def _flags(column: pa.Array, lengths: arrays.Ints, unlabelled: int) -> arrays.Flags | None:
-    """Which tokens a column of labels or a mask leaves a label. A null list takes none away."""
-    if not types.is_list(column.type):
-        return None
-    own_lengths, values = arrays.split_list(column)
-    is_stated = ~arrays.null_mask(column)
-    is_numeric = types.is_number(values.type) or pa.types.is_null(values.type)
-    if not is_numeric or (own_lengths != lengths)[is_stated].any():
-        return None
-    stated: arrays.Flags = arrays.to_numpy(values) != unlabelled
-    if not column.null_count:
-        return stated
-    flags = np.ones(lengths.sum(), bool)
-    flags[is_stated.repeat(lengths)] = stated
-    return flags
+def _tokens_of_texts(column: pa.Array) -> arrays.Ints:
+    """How many tokens each sample has in a column that holds a list of tokenised texts."""
+    counts, texts = arrays.split_list(column)
+    return np.diff(arrays.offsets_of(arrays.split_list(texts)[0])[arrays.offsets_of(counts)])

@@ -20,6 +20,11 @@ class Setup:
     folder: Store
     """Where the tasks' results go."""
 
+    @property
+    def token_columns(self) -> tuple[str, ...]:
+        """The columns of tokens that the conversion makes."""
+        return self.tokenizing.columns if self.tokenizing else ()
+
 
 Advance = Callable[[float], None]
 """Is told what share of a task is done."""
@@ -29,6 +34,8 @@ Finish = Callable[[], Sequence[bytes]]
 
 @dataclass(frozen=True)
 class Task:
+    """One piece of work, such as converting a unit."""
+
     name: str
     """It also names the task's lease and its result."""
     run: Callable[[Setup, Advance], Finish]

@@ -158,8 +158,10 @@ class _Sink:
             setup.targets[split],
             setup.options.shard_size,
             lambda each: self._shards.append(Written.of(each)),
+            setup.options.compression,
         )
         self._split = list(setup.targets).index(split) if setup.options.deduplicate else None
+        self._token_columns = setup.token_columns
         self._samples = 0
         self._trained: int | None = 0
 
@@ -178,7 +180,7 @@ class _Sink:
             ids = samples.field(ID)
             self.ids.append(dedupe.noted(ids, self._split, self._samples, first + rows))
         self._samples += len(samples)
-        if (labelled := labelled_tokens(samples)) is None:
+        if (labelled := labelled_tokens(samples, self._token_columns)) is None:
             self._trained = None
             return
         counts, has_none = labelled

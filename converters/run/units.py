@@ -74,6 +74,9 @@ class Growth:
 
     A small file that names large ones is a single unit, and only running `map` can show its true
     size. So the unit's task stops early, and leaves the other records to slices of the unit.
+
+    `map` still runs once for each record. Input that already makes over 64 units is not divided
+    further, and neither are a builder's or a stream's units.
     """
 
     def __init__(self, unit: Unit) -> None:

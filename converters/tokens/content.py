@@ -1,14 +1,16 @@
-"""What texts and chats have in common, as the two kinds of content that tokens are made from."""
+"""What texts, chats and completions have in common, as the kinds of content that become tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
 from shardfmt.converters.tokens.flat import Tokens
+from shardfmt.converters.tokens.images import Shown
+from shardfmt.converters.tokens.nulls import as_written
 from shardfmt.converters.tokens.vocabulary import Vocabulary
-from shardfmt.format.arrays import Flags
+from shardfmt.format.arrays import Flags, Ints
 
 Originals = Sequence[Mapping[str, Any]] | None
 """The records as Python values, if they ever were.
@@ -19,17 +21,33 @@ Arrow keeps.
 
 
 class Encoded(NamedTuple):
+    """One field of some samples, as tokens."""
+
     tokens: Tokens
     mask: Flags | None
     """Which tokens are trained on; None for all."""
     findings: list[tuple[Finding, int]]
     """Each with its sample's row."""
+    counts: Ints | None = None
+    """For a field of lists, how many of the tokenised texts belong to each sample."""
+    shown: Mapping[int, Shown] = {}
+    """What the model is shown of each chat, by its sample's row."""
 
 
-class FieldContent(Protocol):
+class Content(Protocol):
+    """A kind of content that becomes tokens: `Texts`, `Chats` or `Completions`."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields that each give a column of tokens."""
+
+    @property
+    def required(self) -> dict[str, str]:
+        """The fields that must be there, each with the option that names it."""
+
     @property
     def consumed(self) -> list[str]:
-        """The fields that the tokens replace. The first must be there."""
+        """The fields that the tokens replace."""
 
     @property
     def read(self) -> list[str]:
@@ -44,9 +62,20 @@ class FieldContent(Protocol):
         """All that decides the tokens, as `stored_form` spells it."""
 
     def encode(
-        self, vocabulary: Vocabulary, fields: dict[str, pa.Array], originals: Originals
-    ) -> Encoded:
-        """Raises `RecordError`."""
+        self, vocabulary: Vocabulary, columns: dict[str, pa.Array], originals: Originals
+    ) -> list[Encoded]:
+        """Tokenise the samples, with one result for each of `fields`. Raises `RecordError`."""
+
+
+def records_of(
+    columns: dict[str, pa.Array], names: list[str], originals: Originals
+) -> Sequence[Mapping[str, Any]]:
+    """The samples as Python values, with at least those of these fields that they have."""
+    if originals is not None:
+        return originals
+    names = [name for name in names if name in columns]
+    rows: Iterator[Any] = zip(*(as_written(columns[name]) for name in names), strict=True)
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def stored_form(name: str, always: dict[str, Any], **when_set: Any) -> str:

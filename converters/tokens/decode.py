@@ -1,19 +1,49 @@
 """Stored tokens as text again, for people to read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfmt.converters.tokens.encoder import Encoder
-from shardfmt.converters.tokens.vocabulary import BYTES_EOS, BYTES_PAD, COLUMN, Vocabulary
+from shardfmt.converters.tokens.vocabulary import BYTES_EOS, BYTES_PAD, Vocabulary
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Flags
 from shardfmt.format.manifest import Tokenizer
+from shardfmt.format.token_columns import INPUT_IDS
+from shardfmt.format.trained import stating_columns, trained_flags
 
 _ADVICE = "Pass --tokenizer with the name, folder or file of the one that made it."
 # A decoder drops the space that starts its text, so each stretch gets some tokens before it.
 _CONTEXT = 4
+
+
+class Sequence(NamedTuple):
+    """The tokens of one text or chat of a sample."""
+
+    name: str
+    ids: Array
+    trained: Flags | None
+    """None if the sample has no mask and no labels for them."""
+
+
+def sequences_of(sample: Mapping[str, Any], columns: tuple[str, ...]) -> Iterator[Sequence]:
+    """The token sequences in these columns of a sample. A list of texts gives one for each."""
+    for column in columns:
+        ids = sample.get(column)
+        if isinstance(ids, list) and len(columns) > 1:
+            yield from (
+                Sequence(f"{column}[{n}]", np.array(each, int), None) for n, each in enumerate(ids)
+            )
+            continue
+        ids = ids if isinstance(ids, np.ndarray) else np.zeros(0, int)
+        stated = {
+            role: sample[name]
+            for name, role in stating_columns(column).items()
+            if isinstance(sample.get(name), np.ndarray) and sample[name].shape == ids.shape
+        }
+        yield Sequence(column, ids, trained_flags(stated, len(ids)) if stated else None)
 
 
 class Decoder:
@@ -21,7 +51,8 @@ class Decoder:
 
     def __init__(self, recorded: Tokenizer | None, name: str | None) -> None:
         """`recorded` is the manifest's, and `name` is the user's choice of tokeniser."""
-        self.column = recorded.column if recorded else COLUMN
+        self.columns = recorded.token_columns if recorded else (INPUT_IDS,)
+        self.column = self.columns[0]
         if name is not None:
             vocabulary = Vocabulary.load(name)
         elif recorded is None:

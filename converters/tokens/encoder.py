@@ -38,7 +38,16 @@ class ByteEncoder:
 
 
 class Encoder:
-    """Encodes without the special tokens that the tokeniser would put around a text."""
+    """Turns texts into a Hugging Face tokeniser's ids, without the special tokens around them.
+
+    The `tokenizers` library is the reference, but is slow. Shortcuts are many times as fast, and
+    can only be spot-checked against it.
+
+    1. The first 512 KiB go to the reference, as setting a shortcut up would take longer.
+    2. The first shortcut that matches the reference on some hard texts is then used: fastokens, or
+       a `WordCache`. A text that fastokens refuses goes to the reference.
+    3. Samples of the later texts are compared too. After a mismatch, only the reference is used.
+    """
 
     def __init__(self, definition: str, splits_specials: bool = False) -> None:
         import tokenizers

@@ -38,7 +38,10 @@ class TextPiece(NamedTuple):
 
 
 def encode_in_pieces(encoder: Encoder | ByteEncoder, texts: pa.Array) -> Tokens:
-    """Raises `RecordError` as soon as a text is known to have too many tokens for a sample."""
+    """Encode texts of any length in bounded memory.
+
+    Raises `RecordError` as soon as a text is known to have too many tokens for a sample.
+    """
     offsets, data = utf8_of(texts)
     sizes = np.diff(offsets)
     if isinstance(encoder, ByteEncoder):

@@ -12,9 +12,12 @@ from shardfmt.converters.tokens.encoder import ByteEncoder, Encoder, encoder_of
 from shardfmt.errors import UsageError
 from shardfmt.format.checksums import digest
 from shardfmt.format.manifest import Tokenizer
+from shardfmt.format.token_columns import INPUT_IDS
 
-COLUMN = "input_ids"
 BYTES_EOS, BYTES_PAD = 256, 257
+
+Ends = tuple[list[int], list[int]]
+"""The special tokens before a text, and those after it."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Vocabulary:
     """Whether a special token's text is encoded like any other text."""
     sanitizes_chats: bool = False
     """Whether transformers would encode it so inside a chat's turns."""
+    target_frame: Ends | None = None
+    """What a tokeniser for translation, such as NLLB's, puts round a text of its `tgt_lang`."""
 
     @classmethod
     def load(cls, tokenizer: Any) -> "Vocabulary":
@@ -66,6 +71,7 @@ class Vocabulary:
                 getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens)
             ),
             sanitizes_chats=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+            target_frame=_target_frame(tokenizer),
         )
 
     @property
@@ -75,14 +81,14 @@ class Vocabulary:
         return encoder_of(self.definition, self.splits_specials)
 
     def fingerprint(self) -> str:
-        """Covers what each id means, which is what datasets must share to be used together."""
+        """A digest of what each id means. Datasets must share it to be used together."""
         if isinstance(encoder := self.encoder, ByteEncoder):
             return digest(b'"bytes"')
         ids = encoder.ids
         return digest(json.dumps({token: ids[token] for token in sorted(ids)}).encode())
 
     def for_manifest(self, eos: str | int | None, pad: str | int | None) -> Tokenizer:
-        """`eos` and `pad` are the user's choices, in place of the tokeniser's own."""
+        """The manifest's note of this tokeniser. The user's `eos` and `pad` replace its own."""
         ids = {chr(code): code for code in range(128)} | {"": BYTES_PAD}
         if isinstance(encoder := self.encoder, Encoder):
             ids = encoder.ids
@@ -106,20 +112,20 @@ class Vocabulary:
         return Tokenizer(
             self.name,
             self.fingerprint(),
-            COLUMN,
+            INPUT_IDS,
             size,
             eos_id,
             eos_id if pad_id is None else pad_id,
         )
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> Ends:
         """The special tokens that the tokeniser puts before and after a text."""
         if isinstance(encoder := self.encoder, ByteEncoder):
             return [], []
         for text in ("a", *encoder.ids):
             probe = encoder.reference.encode(text)
-            if own := [n for n, added in enumerate(probe.special_tokens_mask) if not added]:
-                return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+            if ends := _ends(probe.ids, probe.special_tokens_mask):
+                return ends
         return [], []
 
     def bos_id(self) -> int | None:
@@ -144,6 +150,19 @@ class Vocabulary:
             return []
         added = encoder.reference.get_added_tokens_decoder()
         return [token.content for _, token in sorted(added.items()) if token.special]
+
+
+def _ends(ids: list[int], is_added: list[int]) -> Ends | None:
+    """None if the text has no token of its own."""
+    own = [place for place, added in enumerate(is_added) if not added]
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else None
+
+
+def _target_frame(tokenizer: Any) -> Ends | None:
+    if not getattr(tokenizer, "tgt_lang", None):
+        return None
+    probe = tokenizer(text_target="a", return_special_tokens_mask=True)
+    return _ends(probe["input_ids"], probe["special_tokens_mask"])
 
 
 class _Model(msgspec.Struct):

@@ -4,7 +4,7 @@ Only the labels themselves can tell, so a bounded part of the data is read. A sm
 counted exactly, and the counts of a large one are scaled up from that part.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from shardfmt.plan.blend import Blend
 from shardfmt.plan.rules import Rules
 from shardfmt.read.blocks import Blocks
 from shardfmt.read.reader import Reader
+from shardfmt.read.trained_share import SpreadRuns, is_selected, spread
 
 
 class Labelled(NamedTuple):
@@ -62,6 +63,8 @@ class SampleCount:
 
 @dataclass
 class LabelAccount:
+    """What a layout does to one source's labels: the samples that it spoils, and what is left."""
+
     unlabelled: SampleCount = field(default_factory=SampleCount)
     """Samples that have no label of their own."""
     cut_short: SampleCount = field(default_factory=SampleCount)
@@ -72,13 +75,18 @@ class LabelAccount:
     trained: float = 0
     """The tokens with a label, among the `tokens` delivered. Both are 0 if no labels are stated."""
     is_exact: bool = True
+    limit: int | None = None
+    """The length to which those that are `cut_short` are truncated."""
 
 
 def account_of(
     reader: Reader, column: str, rules: Rules, trained: Trained, effort: Effort
 ) -> LabelAccount:
-    """Overlong samples may be rare, so they are sought out, and counted apart from the others."""
-    account = LabelAccount()
+    """Count what a layout does to the labels, reading no more than `effort` allows.
+
+    Overlong samples may be rare, so they are sought out, and counted apart from the others.
+    """
+    account = LabelAccount(limit=rules.limit)
 
     def count(tables: Iterable[pa.Table], indices: Ints, scale: float, of_overlong: bool) -> None:
         held = list(tables)
@@ -87,22 +95,33 @@ def account_of(
         samples = trained(held, tokens, indices)
         lengths = samples.lengths
         is_overlong = lengths > (rules.limit or np.inf)
-        counted = (lengths > 0) & (is_overlong == of_overlong)
+        counted = (lengths > 0) & (is_overlong == of_overlong) & is_selected(reader, indices)
         _count(account, rules, samples, indices, counted, scale)
 
-    runs = reader.runs
-    chosen = _spread(range(len(runs)), effort.runs)
-    scale = len(reader) / max(1, len(runs.indices(np.array(chosen))))
-    account.is_exact &= len(chosen) == len(runs)
-    for run, data in zip(chosen, reader.fetch_runs(chosen), strict=True):
-        count([reader.decode(runs, run, data)], runs.indices(np.array([run])), scale, False)
+    runs = SpreadRuns.of(reader, effort.runs)
+    account.is_exact = runs.scale == 1
+    for indices, table in runs:
+        count([table], indices, runs.scale, False)
     if rules.limit and reader.longest(column) > rules.limit and rules.overlong != "drop":
         overlong, scale = _find_overlong(reader, column, rules.limit, effort)
-        some = _spread(overlong, effort.overlong)
+        some = spread(overlong, effort.overlong)
         account.is_exact &= scale == 1 and len(some) == len(overlong)
         for places, table in Blocks(reader, 0).pick(some):
             count([table], np.array(some)[places], scale * len(overlong) / len(some), True)
     return account
+
+
+def combined(accounts: list[LabelAccount]) -> LabelAccount:
+    """One account for several token columns. Their samples overlap, so the worst column counts."""
+    worst = max(accounts, key=lambda each: each.cut_short.count)
+    return LabelAccount(
+        unlabelled=max((each.unlabelled for each in accounts), key=lambda tally: tally.count),
+        cut_short=worst.cut_short,
+        tokens=sum(each.tokens for each in accounts),
+        trained=sum(each.trained for each in accounts),
+        is_exact=all(each.is_exact for each in accounts),
+        limit=worst.limit,
+    )
 
 
 def summarise(accounts: list[LabelAccount], blend: Blend, names: list[str]) -> dict[str, Any]:
@@ -147,7 +166,7 @@ def warnings_of(account: LabelAccount, rules: Rules, where: str) -> list[str]:
     if account.cut_short:
         found.append(
             f"{samples(account.cut_short)} will be truncated before the first label, and so not "
-            f"be trained on. Make the rows longer than {rules.limit:,} tokens."
+            f"be trained on. Make the rows longer than {account.limit:,} tokens."
         )
     if account.parted:
         fix = 'Make the rows longer, or pass overlong="drop" or "truncate"'
@@ -166,13 +185,14 @@ def _find_overlong(
     """The positions of overlong samples, and how many samples each of them stands for."""
     files = reader.manifest.lengths
     firsts = offsets_of(np.array([each.samples for each in files]))
-    chosen = _spread(range(len(files)), effort.files)
+    chosen = spread(range(len(files)), effort.files)
     found = np.concatenate(
         [
             firsts[number] + np.flatnonzero(reader.lengths_in(files[number], column) > limit)
             for number in chosen
         ]
     )
+    found = found[is_selected(reader, found)]
     return found.tolist(), len(reader) / sum(files[number].samples for number in chosen)
 
 
@@ -216,9 +236,3 @@ def _count(
             chance = float(np.minimum(1, (ends[has_prompt] - 1) / rules.width).mean())
             account.parted.add(indices[has_prompt], scale * chance)
             account.is_exact = False
-
-
-def _spread(items: Sequence[int], most: int) -> list[int]:
-    """Up to `most` of the items, evenly spaced."""
-    count = min(len(items), most)
-    return [items[(2 * n + 1) * len(items) // (2 * count)] for n in range(count)]

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardfmt.batch.account import Effort, LabelAccount
+from shardfmt.batch.measure import Measure
 from shardfmt.batch.rows import Rows, Window
 from shardfmt.format.arrays import Flags
+from shardfmt.plan.layouts import Layout
 from shardfmt.read.reader import Reader
 
 SOURCE = "__source__"
@@ -22,11 +24,15 @@ class Assembler(ABC):
     keys: tuple[str, ...]
     """The keys of a batch, but for those with underscores round them."""
     token_columns: Sequence[str | None]
-    """Each source's column of tokens."""
+    """Each source's column of tokens; the first, if the layout takes several."""
+    planned_layout: Layout = None
+    """The layout whose rules make rows of the lengths that `measure` gives."""
     most_rows: int
     """How many rows to hand to `batches` at once, at most."""
     filler_is_ignored = False
     """Whether a loss leaves out filler, by labels of -100."""
+    keeps_samples_whole = False
+    """Whether no row may hold just a part of a sample, as its other columns belong to all of it."""
     stores_positions = False
     """Whether the batches' `position_ids` come from the data, and so need not count up from 0."""
 
@@ -40,6 +46,14 @@ class Assembler(ABC):
 
         With `narrow`, the caller prefers the smallest integer types to int64.
         """
+
+    def columns_read(self, source: int) -> tuple[str, ...] | None:
+        """The columns of one source that `hold` reads; None if that may be any."""
+        return None
+
+    def measure(self, source: int, reader: Reader) -> Measure:
+        """The lengths to plan with. `reader` is the source's, or one for just `columns_read`."""
+        return Measure(reader, self.token_columns[source])
 
     def widest(self) -> "Assembler":
         """An assembler whose rows stack with those of any other of its batches."""

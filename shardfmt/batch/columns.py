@@ -1,25 +1,27 @@
 """Sorting a dataset's columns by what they are to its tokens, from its metadata alone."""
 
-import re
-import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from pyarrow import types as pt
 
-from shardfmt import options
-from shardfmt.errors import UsageError
+from shardfmt.batch.token_names import tokenised_columns
 from shardfmt.format import label_columns, types
 from shardfmt.format.label_columns import LABELS, MASKS, PADDING, POSITIONS, TARGETS, USUAL_TOKENS
-from shardfmt.format.types import LOSS_MASK
+from shardfmt.format.token_columns import is_mask, mask_of
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
+from shardfmt.read.trained_share import is_selected
+
+Names = tuple[str, ...]
 
 BUILT = ("input_ids", PADDING, POSITIONS, LABELS)
 """The keys that a layout builds. A stored column of such a name is never passed on as it is."""
 
-_LIKE_A_MASK = re.compile(r"(response|assistant|answer|completion|labels?|target|train)_masks?")
+_STATING = (LABELS, PADDING, POSITIONS, label_columns.SEQUENCE_NUMBERS)
+_SEQUENCES = (label_columns.SEQUENCE_LENGTHS, label_columns.SEQUENCE_OFFSETS)
 
 
 @dataclass(frozen=True)
@@ -32,43 +34,52 @@ class TokenColumns:
 
     reader: Reader
     tokens: str
-    chosen: tuple[str, ...]
+    chosen: Names
     is_named: bool
     """Whether the user has named the `chosen` columns. Otherwise they are all there are."""
-    alongside: tuple[str, ...]
-    """Chosen columns with a value for each token, which go to the batch as they are."""
-    others: tuple[str, ...]
-    """Chosen columns that have a value for each sample, or lists with lengths of their own."""
-    masks: tuple[str, ...]
-    """The masks that say which tokens to train on."""
-    stated: tuple[str, ...]
-    """The per-token columns among `labels`, `attention_mask`, `position_ids` and `seq_idx`."""
-    sequences: tuple[str, ...]
-    """The columns with the lengths or offsets of the sequences in each sample."""
-    masks_of_own_labels: tuple[str, ...]
-    has_own_labels: bool
-    """Whether `labels` are lists that do not pair with the tokens, as a translation's don't."""
     pad_id: int
     filler_id: int
     """The one token of a filler row."""
+    alongside: Names = ()
+    """Chosen columns with a value for each token, which go to the batch as they are."""
+    others: Names = ()
+    """Chosen columns that have a value for each sample, or lists with lengths of their own."""
+    masks: Names = ()
+    """The masks that say which tokens to train on."""
+    stated: Names = ()
+    """The per-token columns among `labels`, `attention_mask`, `position_ids` and `seq_idx`."""
+    sequences: Names = ()
+    """The columns with the lengths or offsets of the sequences in each sample."""
+    has_own_labels: bool = False
+    """Whether `labels` are lists that do not pair with the tokens, as a translation's don't."""
+    masks_of_own_labels: Names = ()
+    of_fields: Names = ()
+    """Where a layout takes several columns of tokens: those, and all that pair with them."""
 
     @property
     def states_labels(self) -> bool:
         return bool(self.masks) or LABELS in self.stated
 
     @property
-    def per_token(self) -> tuple[str, ...]:
-        """All the columns to read that pair with the tokens, and the tokens."""
-        return tuple(dict.fromkeys([self.tokens, *self.alongside, *self.masks, *self.stated]))
+    def partial_masks(self) -> Names:
+        """The masks that some samples lack. They are read as lists, to tell which samples."""
+        return tuple(name for name in self.masks if not self.pairs(name))
 
     @property
-    def per_sample(self) -> tuple[str, ...]:
-        """All the other columns to read."""
-        return tuple(dict.fromkeys([*self.others, *self.sequences, *self.masks_of_own_labels]))
+    def per_token(self) -> Names:
+        """All the columns to read that pair with the tokens, and the tokens."""
+        masks = filter(self.pairs, self.masks)
+        return tuple(dict.fromkeys([self.tokens, *self.alongside, *masks, *self.stated]))
 
-    def for_keys(self, keys: tuple[str, ...], others: tuple[str, ...]) -> "TokenColumns":
-        """Only what it takes to build these keys and to deliver these `others`."""
-        needed = replace(self, others=others)
+    @property
+    def per_sample(self) -> Names:
+        """All the other columns to read."""
+        masks = (*self.partial_masks, *self.masks_of_own_labels)
+        return tuple(dict.fromkeys([*self.others, *self.sequences, *masks, *self.of_fields]))
+
+    def for_keys(self, keys: Names, others: Names) -> "TokenColumns":
+        """Only what it takes to build these keys, and to deliver those `others` that it has."""
+        needed = replace(self, others=tuple(n for n in others if n in self.reader.schema.names))
         if LABELS not in others:
             needed = replace(needed, masks_of_own_labels=())
         if LABELS not in keys or LABELS in others:
@@ -88,125 +99,123 @@ class TokenColumns:
     def mismatch(self, name: str) -> str:
         """Why a column does not pair with the tokens, for a message."""
         if name not in self.reader.manifest.lists:
-            kind = types.describe(self.reader.schema.field(name).type)
-            return f"it holds {kind}, and not lists of numbers"
+            return _holds_no_numbers(self.reader, name)
         return _first_difference(self.reader, name, self.tokens)[0]
 
     def pairs(self, name: str) -> bool:
-        return _pairs(self.reader, name, self.tokens)
+        return pairs(self.reader, name, self.tokens)
+
+    def mostly_pairs(self, name: str) -> bool:
+        """Whether a column seems meant to pair with the tokens, though some samples spoil that."""
+        if name not in self.reader.ragged_columns() or self.pairs(name):
+            return False
+        if name in (*self.masks, *tokenised_columns(self.reader)):
+            return False
+        return _first_difference(self.reader, name, self.tokens)[1]
 
 
 def token_columns(
-    reader: Reader, layout: Pack | Pad, chosen: tuple[str, ...], is_named: bool
+    reader: Reader, layout: Pack | Pad, tokens: str, chosen: Names, is_named: bool
 ) -> TokenColumns:
-    tokens, lists = _token_column(reader, layout), reader.manifest.lists
-    present = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
-    chosen = tuple(name for name in chosen if name not in (tokens, LOSS_MASK))
-    paired = [name for name in lists if _pairs(reader, name, tokens)]
-    masks = [n for n in present if n == layout.loss_mask or (n in MASKS and n in lists)]
-    has_own_labels = LABELS in present and LABELS in lists and LABELS not in paired
-    of_own_labels = [name for name in masks if has_own_labels and _pairs(reader, name, LABELS)]
-    masks = [n for n in masks if n == layout.loss_mask or not _belongs_elsewhere(reader, n, tokens)]
-    stated = (LABELS, PADDING, POSITIONS, label_columns.SEQUENCE_NUMBERS)
+    """Sort a dataset's columns by what they are to its column `tokens`."""
+    lists = reader.manifest.lists
+    paired = [name for name in lists if pairs(reader, name, tokens)]
+    obeyed = [name for name in reader.schema.names if name not in (*layout.ignore, tokens)]
+
+    # Other tokenised fields may be as long as the tokens by chance, so they come only if named.
+    unwanted = (tokens,) if is_named else (tokens, *tokenised_columns(reader))
+    chosen = tuple(name for name in chosen if name not in unwanted and not is_mask(name))
+    alongside = tuple(name for name in chosen if name in paired and name not in BUILT)
+    others = [name for name in chosen if name not in paired and (is_named or name in TARGETS)]
+    others = [name for name in others if name in obeyed or name not in BUILT]
+
+    masks = _masks_among(obeyed, reader, layout, tokens)
+    has_own_labels = LABELS in obeyed and LABELS in lists and LABELS not in paired
+    of_own_labels = tuple(name for name in masks if has_own_labels and pairs(reader, name, LABELS))
+    masks = [n for n in masks if n == layout.loss_mask or not belongs_elsewhere(reader, n, tokens)]
+
     # Lengths of sequences describe the usual column of tokens, if there is one.
     is_main = tokens in USUAL_TOKENS or not any(name in lists for name in USUAL_TOKENS)
-    sequences = (label_columns.SEQUENCE_LENGTHS, label_columns.SEQUENCE_OFFSETS) if is_main else ()
-    others = (name for name in chosen if name not in paired and (is_named or name in TARGETS))
-    tokenizer = reader.manifest.tokenizer
-    pad_id = layout.pad_id if layout.pad_id is not None else tokenizer.pad_id if tokenizer else 0
+    sequences = tuple(name for name in _SEQUENCES if is_main and name in obeyed and name in lists)
     return TokenColumns(
-        reader=reader,
-        tokens=tokens,
-        chosen=chosen,
-        is_named=is_named,
-        alongside=tuple(name for name in chosen if name in paired and name not in BUILT),
-        others=tuple(name for name in others if name in present or name not in BUILT),
+        reader,
+        tokens,
+        chosen,
+        is_named,
+        *pad_and_filler_ids(reader, layout),
+        alongside=alongside,
+        others=tuple(others),
         masks=tuple(masks),
-        stated=tuple(name for name in stated if name in present and name in paired),
-        sequences=tuple(name for name in sequences if name in present and name in lists),
-        masks_of_own_labels=tuple(of_own_labels),
+        stated=tuple(name for name in _STATING if name in obeyed and name in paired),
+        sequences=sequences,
         has_own_labels=has_own_labels,
-        pad_id=pad_id,
-        filler_id=tokenizer.eos_id if tokenizer else pad_id,
+        masks_of_own_labels=of_own_labels,
     )
 
 
-def check_columns(columns: TokenColumns, layout: Pack | Pad) -> None:
-    """Refuse what cannot become a tensor, and warn of a column that does not pair."""
-    read = (*columns.per_token, *columns.per_sample)
-    reader, where = columns.reader, columns.reader.store.location
-    for name in columns.masks:
-        if not columns.pairs(name):
-            raise UsageError(
-                f"{name!r} in {where} does not fit {columns.tokens!r}: {columns.mismatch(name)}.\n"
-                "Write the data again with a flag for every token, or keep the samples that have "
-                "no mask in a dataset of their own, and use a Mix. To train on all tokens, pass "
-                f"ignore=[{name!r}] to the layout."
-            )
-    for name in read:
-        if name in reader.manifest.lists and reader.manifest.lists[name].null_items:
-            raise UsageError(
-                f"The lists in {name!r} of {where} hold nulls, which a tensor cannot. Replace "
-                "them, or leave the column out with columns= and the layout's ignore=."
-            )
-    builds_labels = not layout.keys or LABELS in layout.keys
-    for name in columns.alongside if builds_labels and not columns.states_labels else ():
-        if _LIKE_A_MASK.fullmatch(name) and name not in layout.ignore:
-            _warn(
-                f"{name!r} in {where} looks like a mask, but decides no labels. Pass "
-                f"loss_mask={name!r} to the layout, or else ignore=[{name!r}]."
-            )
-    ragged = reader.ragged_columns()
-    for name in reader.schema.names:
-        if name in layout.ignore or name in columns.sequences or columns.pairs(name):
-            continue
-        if _states_something_unread(columns, layout, name):
-            _warn(
-                f"{name!r} in {where} is not obeyed, as it does not fit {columns.tokens!r}: "
-                f"{columns.mismatch(name)}. If that is right, pass ignore=[{name!r}] to the layout."
-            )
-        elif name in columns.chosen and name in ragged:
-            fault, mostly_pairs = _first_difference(reader, name, columns.tokens)
-            if mostly_pairs:
-                fate = "padded on its own" if name in read else "left out of the batches"
-                _warn(f"{name!r} mostly has a value for each token, but {fault}. It is {fate}.")
+def pad_and_filler_ids(reader: Reader, layout: Pack | Pad) -> tuple[int, int]:
+    manifest = reader.manifest
+    pad_id = (manifest.pad_id or 0) if layout.pad_id is None else layout.pad_id
+    return pad_id, pad_id if manifest.eos_id is None else manifest.eos_id
 
 
-def _states_something_unread(columns: TokenColumns, layout: Pack | Pad, name: str) -> bool:
-    """Whether a column that does not pair with the tokens has a name that should be obeyed."""
-    reader, kind = columns.reader, columns.reader.schema.field(name).type
-    if not len(reader) or pt.is_null(kind):
-        return False
-    if name in (PADDING, POSITIONS):
-        return not _belongs_elsewhere(reader, name, columns.tokens)
-    if name in reader.manifest.lists or (layout.keys and LABELS not in layout.keys):
-        return False  # Such lists are obeyed or refused, if labels are built at all.
-    # One number, as `labels`, is a class.
-    return name in MASKS or (
-        name == LABELS and name not in columns.others and not types.is_number(kind)
-    )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
-
-
-def _pairs(reader: Reader, name: str, tokens: str) -> bool:
+def pairs(reader: Reader, name: str, tokens: str) -> bool:
     """Whether every sample has one value in `name` for each token."""
     return name in reader.manifest.lists and reader.manifest.same_lengths(name, tokens)
 
 
-def _belongs_elsewhere(reader: Reader, name: str, tokens: str) -> bool:
+def misfit(reader: Reader, mask: str, tokens: str) -> str | None:
+    """Why a mask cannot be applied to the tokens; None if it can. A sample may have no mask."""
+    if mask not in reader.manifest.lists:
+        return _holds_no_numbers(reader, mask)
+    for index, values, length in _differences(reader, mask, tokens, counts_absent=False):
+        return f"sample {index} has {values} values for {length} tokens"
+    return None
+
+
+def is_absent_in_some(reader: Reader, mask: str, tokens: str) -> bool:
+    """Whether a selected sample lacks a mask that fits all the others."""
+    return any(_differences(reader, mask, tokens, counts_absent=True))
+
+
+def belongs_elsewhere(reader: Reader, name: str, tokens: str) -> bool:
     """Whether a mask or the like describes another column of tokens, such as `completion_ids`."""
-    if name not in reader.manifest.lists or _pairs(reader, name, tokens):
+    if name not in reader.manifest.lists or pairs(reader, name, tokens):
+        return False
+    if name == mask_of(tokens) and tokens in tokenised_columns(reader):
         return False
     others = set(reader.manifest.lists).difference([name, PADDING, POSITIONS, *MASKS])
-    has_owner = any(_pairs(reader, name, n) and _holds_integers(reader, n) for n in others)
+    has_owner = any(pairs(reader, name, n) and _holds_integers(reader, n) for n in others)
     return has_owner and not _first_difference(reader, name, tokens)[1]
+
+
+def _differences(
+    reader: Reader, name: str, tokens: str, counts_absent: bool
+) -> Iterator[tuple[int, int, int]]:
+    """The selected samples in which two columns differ in length, each with both lengths."""
+    first = 0
+    for part in reader.manifest.lengths:
+        if part.columns.get(name) != part.columns.get(tokens):
+            ours, theirs = reader.lengths_in(part, name), reader.lengths_in(part, tokens)
+            rows = np.flatnonzero((ours != theirs) & ((ours > 0) | counts_absent))
+            for row in rows[is_selected(reader, first + rows)]:
+                yield first + row, ours[row], theirs[row]
+        first += part.samples
+
+
+def _masks_among(names: list[str], reader: Reader, layout: Pack | Pad, tokens: str) -> list[str]:
+    """The columns that count as masks by their names. Each tokenised field has one of its own."""
+    of_other_fields = {mask_of(each) for each in tokenised_columns(reader) if each != tokens}
+    usual = {*MASKS, mask_of(tokens)}.intersection(reader.manifest.lists) - of_other_fields
+    return [name for name in names if name == layout.loss_mask or name in usual]
 
 
 def _holds_integers(reader: Reader, name: str) -> bool:
     return bool(pt.is_integer(reader.schema.field(name).type.value_type))
+
+
+def _holds_no_numbers(reader: Reader, name: str) -> str:
+    return f"it holds {types.describe(reader.schema.field(name).type)}, and not lists of numbers"
 
 
 def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool]:
@@ -220,30 +229,3 @@ def _first_difference(reader: Reader, name: str, tokens: str) -> tuple[str, bool
     row = int(np.argmax(ours != theirs))
     fault = f"sample {first + row} has {ours[row]} values for {theirs[row]} tokens"
     return fault, first + int(np.count_nonzero(ours == theirs)) >= (first + part.samples) / 2
-
-
-def _token_column(reader: Reader, layout: Pack | Pad) -> str:
-    schema, name = reader.schema, type(layout).__name__
-    lists = [n for n in reader.manifest.lists if _holds_integers(reader, n)]
-    wanted = USUAL_TOKENS if layout.column is None else (layout.column,)
-    for column in wanted:
-        if column in lists or not len(reader):
-            return column
-        if column in schema.names and _holds_nothing(reader, column):
-            return column
-    if lists:
-        fix = f"Pass {name}(..., column=) with one of {options.quoted(lists)}"
-    else:
-        fix = "Convert the text with --tokenizer (tokenizer=), or pass layout=None for samples"
-    raise UsageError(
-        f"{name} needs a column of token ids, but {reader.store.location} has no lists of "
-        f"integers named {' or '.join(map(repr, wanted))}. Its columns are "
-        f"{options.quoted(schema.names)}.\n{fix}."
-    )
-
-
-def _holds_nothing(reader: Reader, column: str) -> bool:
-    """Whether all of a column's lists are empty, so that no value gave it a type."""
-    kind = reader.schema.field(column).type
-    no_items = not any(column in part.columns for part in reader.manifest.lengths)
-    return bool(pt.is_list(kind) and pt.is_null(kind.value_type) and no_items)

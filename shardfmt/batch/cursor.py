@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from shardfmt.plan.cluster import Share
-from shardfmt.plan.state import Position
+from shardfmt.plan.history import Position
 
 # A freed number's memory would be given to another, while a child process may still use it.
 _KEPT: list[c_int64] = []
@@ -18,10 +18,12 @@ _KEPT: list[c_int64] = []
 
 @dataclass(eq=False)
 class Pass:
-    """One iteration over the rest of an epoch. It owns its position: no other pass moves it."""
+    """One iteration over the rest of an epoch. It counts its own batches."""
 
     start: Position
     share: Share
+    moves: int
+    """How often its cursor had been moved when the pass last looked."""
     done: int = 0
     """The batches that the consumer has received. Those built ahead do not count."""
     is_open: bool = True
@@ -41,9 +43,11 @@ class Cursor:
     A dataset's cursor leads. Each of its loaders and views has a follower, which takes the epoch
     that is set on the leader, and can also move alone. A loader reports its passes:
 
-    1. It makes a `Pass` from `start`.
+    1. It calls `begin` with the share from `start`.
     2. It calls `advance` for each batch. After the last one, `start` is the next epoch.
     3. It calls `finish` when the consumer has seen the end, or `abandon` if the consumer leaves.
+
+    No pass moves another. Only `skip` does, and a pass that `has_moved` must begin again.
     """
 
     def __init__(self, leader: "Cursor | None" = None) -> None:
@@ -55,6 +59,7 @@ class Cursor:
         """The epoch that was asked for, until a pass has completed it."""
         self._passes: list[Pass] = []
         """The pass that yielded last, after the open ones that yielded before it."""
+        self._moves = 0
         self._setter: Cursor | None = None
         self._shared_epoch = _shared_number(self.epoch)
         self.was_set = False
@@ -63,12 +68,15 @@ class Cursor:
         if leader:
             leader._followers.add(self)
 
+    def follower(self) -> "Cursor":
+        return type(self)(self)
+
     @property
     def start(self) -> Position:
         """Where the next pass begins. Naming the epoch of a loaded state keeps its place."""
         if self._chosen is None or self._chosen == self._reached.epoch:
             return self._reached
-        return Position(self._chosen)
+        return self._reached.at_epoch(self._chosen)
 
     @property
     def epoch(self) -> int:
@@ -119,6 +127,18 @@ class Cursor:
     def load(self, position: Position) -> None:
         self._reached, self._chosen, self._passes = position, position.epoch, []
 
+    def skip(self, position: Position) -> None:
+        """Like `load`, but the open passes go on from there too."""
+        self._reached, self._chosen, self._passes = position, position.epoch, []
+        self._moves += 1
+
+    def begin(self, share: Share) -> Pass:
+        return Pass(self.start, share, self._moves)
+
+    def has_moved(self, current: Pass) -> bool:
+        """Whether the pass's next batch is no longer the one that follows its last."""
+        return current.moves != self._moves
+
     def advance(self, current: Pass) -> None:
         if not self._passes or self._passes[-1] is not current:
             earlier = [each for each in self._passes if each.is_open and each is not current]
@@ -146,7 +166,8 @@ class Cursor:
     def _complete(self, current: Pass) -> None:
         """Move to the next epoch, unless another place was chosen while the pass ran."""
         if self._chosen is None or current.start == self.start:
-            self._reached, self._chosen = Position(current.start.epoch + 1), None
+            end = current.share.position_after(current.share.deal.steps)
+            self._reached, self._chosen = end.at_epoch(end.epoch + 1), None
 
     def _is_within_epoch(self) -> bool:
         return bool(self.start.progress) or any(each.is_under_way for each in self._passes)
@@ -165,6 +186,37 @@ class Cursor:
             self._shared_epoch = _shared_number(self.epoch)
         if self._leader:
             self._leader._followers.add(self)
+
+
+class StepCursor(Cursor):
+    """The one position of a run by steps. Every pass goes on from there. It has no epochs."""
+
+    @property
+    def start(self) -> Position:
+        return self.position
+
+    @property
+    def position(self) -> Position:
+        if not self._passes:
+            return self._reached
+        return self._passes[-1].share.position_after(self._passes[-1].done)
+
+    def set_epoch(self, epoch: int) -> None:
+        """It moves nothing. A loader that is not ours learns from it that the run is over."""
+        self._shared_epoch.value = epoch
+
+    def load(self, position: Position) -> None:
+        self.skip(position)
+
+    def advance(self, current: Pass) -> None:
+        current.done += 1
+        current.moves = self._moves = self._moves + 1
+        self._passes = [current]
+
+    def finish(self, current: Pass) -> None:
+        current.is_open = False
+
+    abandon = finish
 
 
 def _shared_number(value: int) -> c_int64:

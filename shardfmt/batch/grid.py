@@ -24,7 +24,7 @@ class Grid:
         self, rows: Rows, sizes: list[int], filler: Flags, widths: Widths, narrow: bool
     ) -> None:
         self.held, self.sizes, self.filler, self.narrow = rows.held, sizes, filler, narrow
-        self.pieces = rows.in_order()
+        self.pieces, self.counts = rows.in_order(), rows.count
         lengths = self.pieces[:, LENGTH]
         if filler.any():
             lengths = np.where(filler.repeat(rows.count), 0, lengths)

@@ -6,16 +6,14 @@ origins. The compiled kernel writes each tensor in one pass. NumPy gives the sam
 was not built, and with `SHARDFMT_KERNEL=numpy`.
 """
 
-import importlib
-import os
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from shardfmt.batch.gather import gather
+from shardfmt.compiled import load
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 
 COUNT = None
@@ -30,16 +28,7 @@ Gathered = dict[tuple[int, ...], tuple[int, Array]]
 _CELLS_AT_ONCE = 2**21
 
 
-def _load() -> ModuleType | None:
-    if os.environ.get("SHARDFMT_KERNEL", "").lower() == "numpy":
-        return None
-    try:
-        return importlib.import_module("shardfmt.batch._kernel")
-    except ImportError:
-        return None
-
-
-compiled = _load()
+compiled = load("shardfmt.batch._kernel")
 
 
 def tensors(
@@ -107,7 +96,10 @@ def _with_numpy(
     first: int | None,
     gathered: Gathered,
 ) -> Iterator[Array]:
-    """One array is too small to repay NumPy's calls, so many are laid out at once, still narrow."""
+    """`tensors` without the compiled kernel.
+
+    One array is too small to repay NumPy's calls, so many are laid out at once, in narrow types.
+    """
     sizes = np.array(shapes, np.int64).reshape(-1, 2).prod(axis=1)
     edges, offsets = offsets_of(sizes), offsets_of(segments[:, 2])
     bounds = offsets.searchsorted(edges).clip(max=len(segments))

@@ -22,6 +22,7 @@ from shardfmt.format.label_columns import (
     SEQUENCE_LENGTHS,
     SEQUENCE_NUMBERS,
 )
+from shardfmt.format.trained import trained_flags
 
 STARTS = "__starts__"
 """A batch's key for where sequences start. It is there if stored positions might not show it."""
@@ -62,14 +63,10 @@ class Statements:
 
     def trained(self) -> Flags | None:
         """Which tokens may have a label; None if all may."""
-        masks = [
-            v for name, v in self.per_token.items() if name not in (POSITIONS, SEQUENCE_NUMBERS)
-        ]
-        if not len(self.inner_starts) and all(mask.all() for mask in masks):
+        masks = {k: v for k, v in self.per_token.items() if k not in (POSITIONS, SEQUENCE_NUMBERS)}
+        if not len(self.inner_starts) and all(mask.all() for mask in masks.values()):
             return None
-        trained = np.ones(self.offsets[-1], bool)
-        for mask in masks:
-            np.logical_and(trained, mask, out=trained)
+        trained = trained_flags(masks, int(self.offsets[-1]))
         trained[self.inner_starts] = False
         return trained
 

@@ -11,15 +11,16 @@ import pyarrow as pa
 from shardfmt.batch import kernel
 from shardfmt.batch.assembler import ragged_columns
 from shardfmt.batch.grid import Grid
+from shardfmt.batch.keys import TRAINED, Columns
 from shardfmt.batch.rows import HELD, LENGTH, SAMPLE, START, ByHeld, Held, Rows, spans
+from shardfmt.batch.sample_values import in_lists, python_values, read_now
 from shardfmt.batch.schema import BatchSchema
 from shardfmt.batch.token_reader import signed
-from shardfmt.batch.tokens import TRAINED, Columns
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
 from shardfmt.format.label_columns import IGNORE, LABELS, POSITIONS, TARGETS
-from shardfmt.format.to_python import column_values
 from shardfmt.plan.layouts import Pad
+from shardfmt.read.late import samples_at_once
 from shardfmt.read.reader import Reader
 
 # Lists with such names hold no tokens, so the pad token would be a wrong value in them.
@@ -32,8 +33,8 @@ def padded_widths(layout: Pad, longest: int, lengths: Ints, sizes: Ints) -> Ints
     A fixed length asks for one shape in all batches. A list that is never cut then needs room for
     its column's `longest`.
     """
-    if layout.length:
-        needed = np.full(len(sizes), max(layout.length, longest))
+    if layout._width:
+        needed = np.full(len(sizes), max(layout._width, longest))
     else:
         needed = np.maximum.reduceat(lengths, offsets_of(sizes)[:-1])
     widths: Ints = -(-np.maximum(needed, 1) // layout.multiple_of) * layout.multiple_of
@@ -41,7 +42,9 @@ def padded_widths(layout: Pad, longest: int, lengths: Ints, sizes: Ints) -> Ints
 
 
 class OtherColumns:
-    """What a column becomes depends on all the sources, so that it is the same in every batch.
+    """Builds the keys of a padded batch that do not have a value for each token.
+
+    What a column becomes depends on all the sources, so that it is the same in every batch:
 
     - Single numbers, and lists of numbers that are all equally long, become one array.
     - Other lists of numbers are padded, and get a mask.
@@ -61,6 +64,18 @@ class OtherColumns:
             if all(name in reader.manifest.lists for reader in readers)
         }
         """The columns that are lists of numbers in every source."""
+        self.most_rows = min(
+            samples_at_once(each.reader, (*self._longest, *each.of_fields))
+            for each in schema.sources
+        )
+        """Lists of numbers that lie apart are read for all the rows at once, so not too many."""
+
+    def marks_filler(self, layout: Pad) -> bool | None:
+        """Whether filler's labels among these columns are -100; None if there are no labels."""
+        targets = [name for name in self._schema.others if name in TARGETS]
+        kinds = [source.number_type(name) for source in self._schema.sources for name in targets]
+        are_integers = all(kind is not None and kind.kind in "iu" for kind in kinds)
+        return (are_integers or layout.mark_filler) if targets else None
 
     def of(self, grid: Grid, layout: Pad) -> Columns:
         if not self._schema.others:
@@ -80,11 +95,17 @@ class OtherColumns:
     def _values(self, name: str, held: Held, pieces: Ints, struct: pa.StructArray) -> pa.Array:
         """One column of some rows that are all from one source. `struct` has their `per_sample`."""
         source, masks = self._schema.sources[held.source], []
+
+        def lists(column: str) -> pa.Array:
+            return read_now(source.reader, column, struct.field(column))
+
         if name in source.others:
             if name != LABELS or not source.masks_of_own_labels:
-                return struct.field(name)
-            lengths, numbers = arrays.split_numbers(struct.field(name))
-            masks = [arrays.split_numbers(struct.field(m))[1] for m in source.masks_of_own_labels]
+                return lists(name) if name in self._longest else struct.field(name)
+            lengths, numbers = arrays.split_numbers(lists(name))
+            masks = [arrays.split_numbers(lists(mask))[1] for mask in source.masks_of_own_labels]
+        elif name not in (LABELS, *source.alongside):  # Only other sources of a mix have it.
+            return pa.nulls(len(pieces))
         else:  # In this source of a mix, the column pairs with the tokens.
             starts, lengths, per_token = pieces[:, START], pieces[:, LENGTH], held.per_token
             numbers = kernel.joined(per_token.get(name, per_token["input_ids"]), starts, lengths)
@@ -99,11 +120,14 @@ class OtherColumns:
     def _single_values(
         self, name: str, grid: Grid, layout: Pad, pieces: ByHeld, values: list[pa.Array]
     ) -> Iterator[Any]:
-        """A batch in which a number is null gets a list, too."""
+        """The batches of a column without lists of numbers: arrays, or lists if a value is null.
+
+        A column that holds no numbers always gives lists.
+        """
 
         def lists() -> Iterator[list[Any]]:
-            objects = pieces.objects(list(map(column_values, values)))
-            return (objects[span] for span in spans(grid.sizes))
+            readers = [self._schema.sources[held.source].reader for held in grid.held]
+            return in_lists(python_values(name, pieces, readers, values), grid.sizes)
 
         if name not in self._numbers:
             return lists()

@@ -7,20 +7,23 @@ from dataclasses import replace
 import numpy as np
 
 from shardfmt.batch.assembler import Assembler
-from shardfmt.batch.columns import BUILT, TokenColumns
+from shardfmt.batch.columns import BUILT, Names, TokenColumns
 from shardfmt.batch.grid import Grid
+from shardfmt.batch.keys import Columns
 from shardfmt.batch.labels import Statements
 from shardfmt.batch.other_columns import OtherColumns, padded_widths
-from shardfmt.batch.schema import Names
-from shardfmt.batch.tokens import Columns, TokenAssembler
+from shardfmt.batch.tokens import TokenAssembler
 from shardfmt.format.arrays import Array, Ints
-from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS
 from shardfmt.plan.layouts import Pad
 from shardfmt.read.reader import Reader
 
 
 class PadAssembler(TokenAssembler):
-    """A row is one piece, so a batch can also have columns that do not pair with the tokens."""
+    """Builds the batches of a `Pad` with one column of tokens.
+
+    A row is one piece, so a batch can also have columns that do not pair with the tokens.
+    """
 
     _layout: Pad
     shares_rows = False
@@ -30,23 +33,25 @@ class PadAssembler(TokenAssembler):
     ) -> None:
         super().__init__(readers, layout, columns, is_mix)
         self._others = OtherColumns(self._schema)
-        if targets := [name for name in self._schema.others if name in TARGETS]:
-            kinds = [source.number_type(name) for source in self._sources for name in targets]
-            are_integers = all(kind is not None and kind.kind in "iu" for kind in kinds)
-            self.filler_is_ignored = are_integers or layout.mark_filler
-        else:  # Another column, such as start_positions, may be the target, and is a copy.
-            self.filler_is_ignored = LABELS in self._built or not self._schema.others
+        self.most_rows = min(self.most_rows, self._others.most_rows)
+        # Without labels, another column such as start_positions may be the target, and is a copy.
+        has_no_other_target = LABELS in self._built or not self._schema.others
+        is_marked = self._others.marks_filler(layout)
+        self.filler_is_ignored = has_no_other_target if is_marked is None else is_marked
 
     def widest(self) -> Assembler:
         layout, widest = self._layout, copy.copy(self)
         longest = max(source.reader.longest(source.tokens) for source in self._sources)
-        longest = min(longest, layout.max_length or longest)
+        longest = min(longest, layout._limit or longest)
         width = int(self._widths(np.array([longest]), np.array([1]))[0])
         widest._layout = replace(layout, length=width, max_length=None)
         return widest
 
     def _choose(self, source: TokenColumns, sources: Sequence[TokenColumns]) -> tuple[Names, Names]:
-        """Labels that do not pair with the tokens are delivered in place of built ones."""
+        """The keys to build, and the other columns to deliver.
+
+        Labels that do not pair with the tokens are delivered in place of built ones.
+        """
         keys = tuple(self._layout.keys or ("input_ids", PADDING))
         # Sources that disagree are refused, unless the user has chosen their columns already.
         deciding = sources if source.is_named else [source]

@@ -1,47 +1,53 @@
 """`Pipeline`: from datasets to batches. It knows neither torch nor which rank is asking."""
 
-import functools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
-
-import numpy as np
 
 from shardfmt import options
 from shardfmt.batch import account
-from shardfmt.batch.assembler import Assembler, ragged_columns
+from shardfmt.batch.assembler import ragged_columns
 from shardfmt.batch.blocks import BlockFetcher
-from shardfmt.batch.pack import PackAssembler
-from shardfmt.batch.pad import PadAssembler
-from shardfmt.batch.plain import PlainAssembler
-from shardfmt.batch.stored_plan import StoredPlan
+from shardfmt.batch.budget import unfolded
+from shardfmt.batch.forecast import forecast
+from shardfmt.batch.library import Library
+from shardfmt.batch.resuming import Resuming
+from shardfmt.batch.route import Route
+from shardfmt.batch.rows import Rows
+from shardfmt.batch.sources import plan_sources
+from shardfmt.batch.trace import Trace
 from shardfmt.batch.windows import WindowFetcher
+from shardfmt.errors import UsageError
+from shardfmt.format.arrays import Flags
 from shardfmt.format.combine import common_tokenizer
+from shardfmt.plan import state as states
 from shardfmt.plan import summary
 from shardfmt.plan.blend import Blend
+from shardfmt.plan.budget import Budget
 from shardfmt.plan.cluster import Share
-from shardfmt.plan.layouts import Layout, Pack, Pad
+from shardfmt.plan.epoch import Epoch
+from shardfmt.plan.history import Position
+from shardfmt.plan.layouts import Layout
 from shardfmt.plan.mix import Mix
-from shardfmt.plan.planner import Metadata, Order, Plan
-from shardfmt.plan.rules import rules_of
+from shardfmt.plan.planner import Order
+from shardfmt.plan.recipe import Recipe
+from shardfmt.plan.setups import Choices
 from shardfmt.plan.state import Identity
 from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import Activity
 
-# Rows are taken in groups: large enough to hide Python's costs, small enough for the CPU's cache.
-_GROUP_BYTES = 2**22
-
 
 class Pipeline:
-    """A dataset or a mix, with a layout and an order.
+    """Makes the batches of a dataset or a mix, under one layout and order.
 
-    Every batch is made in the same three steps:
+    It holds no position and knows no rank. So any number of passes can use it at once, and each
+    must say with a `Share` which batches it wants. Every batch is made in three steps:
 
     1. The plan, `blend`, says which pieces of which samples make the row at each position.
     2. A fetcher gets those samples: `stream` by whole windows, `random_access` by single blocks.
     3. The layout's assembler turns the rows into a list of samples, or into a dict of arrays.
-
-    It holds no position, so any number of passes can use it at once.
     """
 
     def __init__(
@@ -51,68 +57,109 @@ class Pipeline:
         layout: Layout,
         order: Order,
         columns: Iterable[str] | None = None,
+        budget: Budget | None = None,
+        *,
+        steps: int | None = None,
     ) -> None:
-        self.is_mix, self.layout, self.readers = mix is not None, layout, readers
+        self.is_mix, self.readers = mix is not None, readers
+        self.layout, self.budget = layout, budget
+        self.steps = None if steps is None else options.whole("steps", steps)
         self.names = [reader.store.location for reader in readers]
         common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
-        rules = rules_of(layout)
-        self._assembler = _assembler_for(
-            readers, layout, options.names("columns", columns), self.is_mix
-        )
+        choices = Choices(layout, budget, options.names("columns", columns), order)
+        self._assembler, self._sources = plan_sources(readers, choices, self.is_mix)
         self.keys = self._assembler.keys
         self.filler_is_ignored = self._assembler.filler_is_ignored
         self.stores_positions = self._assembler.stores_positions
+        self._read = [source.reader for source in self._sources]
+        self.has_large_values = any(reader.large_columns for reader in self._read)
+        self._measures = [source.measure for source in self._sources]
 
+        recipe = Recipe(choices.setup(), self._sources, mix, by_steps=steps is not None)
+        self._library = Library(recipe.setup, self._sources)
+        self.blend = Blend(recipe, self.steps, self._library.planned)
+        layouts = dict.fromkeys(source.stored.layout for source in self._sources)
+        self.identity = Identity(recipe.describe(), ", ".join(layouts), **vars(order))
         self._accounts: list[account.LabelAccount] | None = None
         """The thorough ones, once a summary has needed them."""
 
-        self._stored_plans, plans = [], []
-        for reader, column in zip(readers, self._assembler.token_columns, strict=True):
-            stored = StoredPlan(reader, rules.describe(column), order)
-            lengths = functools.partial(reader.all_lengths, column or "")
-            plans.append(Plan(_metadata(reader, column), rules, order, lengths, stored.reuse))
-            self._stored_plans.append(stored)
-        self.blend = Blend(plans, mix._quotas(plans, self.names) if mix else [plans[0].rows])
+    def save(self, position: Position) -> dict[str, Any]:
+        return states.save(self.identity, self.blend.with_history(position))
 
-        data = [reader.manifest.fingerprint for reader in readers]
-        if mix:
-            data = [f"{n} rows of {each}" for n, each in zip(self.blend.quotas, data, strict=True)]
-        layouts = dict.fromkeys(stored.layout for stored in self._stored_plans)
-        self.identity = Identity(", ".join(data), ", ".join(layouts), **vars(order))
+    def load(
+        self,
+        state: Mapping[str, Any],
+        *,
+        allow_changes: bool = False,
+        earlier: Iterable[Reader] = (),
+    ) -> Position:
+        """The place in a state. `earlier` has other selections that unfinished passes used."""
+        resuming = Resuming(self.blend, self.identity, self._sources, self._library, tuple(earlier))
+        return resuming.position(state, allow_changes)
+
+    def trace(self, share: Share, earlier: Iterable[Reader] = ()) -> Trace:
+        """A `Trace` of the run up to the start of `share`, which may be any rank's."""
+        position = replace(share.start, earlier=(*earlier, *share.run.earlier))
+        return Trace(position, self._library, self.steps)
 
     def stream(self, share: Share, activity: Activity, narrow: bool) -> Generator[Any, None, None]:
         """A share's batches in order. With `narrow`, integers may be narrower than int64.
 
         `activity` counts the reads, and is cancelled at the end.
         """
-        blend, assembler = self.blend, self._assembler
-        raw_size = blend.total([int(plan.metadata.raw_sizes.sum()) for plan in blend.plans])
-        group = min(assembler.most_rows, _GROUP_BYTES * blend.rows // max(1, raw_size))
+        with closing(self.groups(share, activity)) as groups:
+            for rows, sizes, filler in groups:
+                batches = self.assemble(rows, sizes, filler, narrow)
+                del rows  # So that a window goes with its last batch.
+                # Large values are read as each batch is taken.
+                while (batch := activity.run(next, batches, None)) is not None:
+                    yield batch
+                del batches
 
-        def batches(windows: WindowFetcher, steps: Any) -> Iterator[Any]:
-            turns, filler = share.deal.turns(share.rank, steps)
-            rows = windows.take(share.lanes.positions(turns))
-            windows.release(int(steps[-1]))
-            return assembler.batches(rows, share.deal.sizes(steps).tolist(), filler, narrow)
+    def groups(
+        self, share: Share, activity: Activity
+    ) -> Generator[tuple[Rows, list[int], Flags], None, None]:
+        """A share's rows in order, a few batches at a time, with their sizes and filler."""
+        blend, following = self.blend, share.following(self.blend)
+        route = Route(self._epoch(share), share, blend.row_size(), blend.order.window_size)
+        next_route = None
+        if following:
+            next_route = replace(route, epoch=self._epoch(following), share=following)
+        fetcher = WindowFetcher(
+            self._read, self._measures, self._assembler, route, next_route, activity
+        )
+        with closing(fetcher):
+            yield from starmap(unfolded, fetcher) if self.budget else fetcher
 
-        with closing(WindowFetcher(self.readers, blend, assembler, share, activity)) as windows:
-            for steps in share.steps(group):
-                yield from batches(windows, steps)
+    def assemble(self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool) -> Iterator[Any]:
+        """The batches of a group. It may run in another process than `groups`."""
+        return self._assembler.batches(rows, sizes, filler, narrow)
 
     def random_access(self) -> BlockFetcher:
-        """Gives batches of any rows. It keeps recent blocks, so make one for each process."""
-        return BlockFetcher(self.readers, self.blend, self._assembler)
+        """A fetcher of rows in any order. It keeps recent blocks, so make one for each process."""
+        return BlockFetcher(self._read, self._measures, self.blend, self._assembler)
 
     def ragged_columns(self) -> frozenset[str]:
         return ragged_columns(self.readers)
 
     def summary(self, share: Share) -> dict[str, Any]:
-        """An epoch's counts and costs, as `plan` gives them."""
-        counts = summary.summarise(self.blend, share)
+        """The counts and costs of an epoch, or of a whole run by steps, as `plan` gives them."""
+        self._epoch(share)
+        blend = summary.dealt(self.blend, share)
+        counts = summary.summarise(blend, share)
+        stored, read = zip(*(source.large_bytes() for source in self._sources), strict=True)
+        counts["dataset_bytes"] += sum(stored)
+        counts["bytes_read_per_rank"] += blend.total(read) // share.deal.ranks
+        batches = max(1, blend.rows // share.deal.batch_size)
+        counts["memory_per_rank"] += blend.total(read) // batches  # One batch's large values.
         self._accounts = self._accounts or self._count(account.FOR_A_PLAN)
-        counts |= account.summarise(self._accounts, self.blend, self.names)
+        counts |= account.summarise(self._accounts, blend, self.names)
+        dealing = share.lanes.count, share.deal.ranks, share.deal.batch_size, blend.recipe.per_batch
+        counts |= forecast(self._read, self._measures, blend.plans, blend.quotas, *dealing)
         if self.is_mix:
-            counts["sources"] = summary.of_sources(self.blend, self.names)
+            counts["sources"] = summary.of_sources(blend, self.names)
+        if len(blend.recipe.schedule) > 1:
+            counts["stages"] = summary.of_stages(blend, share, self.names)
         return counts
 
     def warnings(self, share: Share) -> list[str]:
@@ -127,8 +174,18 @@ class Pipeline:
 
     def store_plans(self) -> list[str]:
         """Put each count of rows that took the samples' lengths beside its dataset."""
-        pairs = zip(self._stored_plans, self.blend.plans, strict=True)
-        return [stored.store(plan.counts) for stored, plan in pairs if plan.counts]
+        return [each.stored.store(each.plan.counts) for each in self._sources if each.plan.counts]
+
+    def _epoch(self, share: Share) -> Epoch:
+        """The list that a share is from, which must reach to the share's end."""
+        epoch, deal = self.blend.epoch(share.start), share.deal
+        if deal.stop > epoch.draws.end:
+            steps = share.step + (epoch.draws.end - deal.start) // (deal.ranks * deal.batch_size)
+            raise UsageError(
+                f"The run is to have {self.steps:,} steps, but after {steps:,} every source that "
+                "has a weight has reached its max_repeats.\nRaise those, add data, or lower steps."
+            )
+        return epoch
 
     def _count(self, effort: account.Effort) -> list[account.LabelAccount]:
         """An account for each source. It is empty for those that give no rows."""
@@ -136,24 +193,3 @@ class Pipeline:
             self._assembler.account(source, effort) if quota else account.LabelAccount()
             for source, quota in enumerate(self.blend.quotas)
         ]
-
-
-def _assembler_for(
-    readers: list[Reader], layout: Layout, columns: tuple[str, ...] | None, is_mix: bool
-) -> Assembler:
-    if isinstance(layout, Pack):
-        return PackAssembler(readers, layout, columns, is_mix)
-    if isinstance(layout, Pad):
-        return PadAssembler(readers, layout, columns, is_mix)
-    return PlainAssembler(readers, columns, is_mix)
-
-
-def _metadata(reader: Reader, column: str | None) -> Metadata:
-    return Metadata(
-        fingerprint=reader.manifest.fingerprint,
-        sizes=reader.runs.size,
-        raw_sizes=reader.runs.raw_size,
-        samples=np.diff(reader.runs.first_sample),
-        tokens=reader.run_tokens(column or ""),
-        longest=reader.longest(column or ""),
-    )

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.batch.assembler import SOURCE, Assembler, own_columns
-from shardfmt.batch.rows import SAMPLE, ByHeld, Held, Rows, Window, spans
+from shardfmt.batch.rows import HELD, SAMPLE, ByHeld, Held, Rows, Window, spans
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
+from shardfmt.read.late import Unread, completed
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample, compact_type, joined_samples, sample_type, to_samples
 
@@ -17,10 +19,13 @@ _LARGE_SAMPLE = 16 * 1024
 
 
 class PlainAssembler(Assembler):
-    """Holds small samples as Arrow arrays, and makes Python values of them a few batches at a time.
+    """Builds batches of plain samples, where there is no layout.
 
-    Large samples, such as images, cost nothing but copying. So they become Python values as they
-    are decoded, while they are in the CPU's cache, and only references are shuffled.
+    Small samples are held as Arrow arrays, and become Python values a few batches at a time.
+
+    Large values that lie apart, such as images, are held as references, and are read only as each
+    batch is made. Where large samples lie in their blocks, as in formats 1 and 2, they cost nothing
+    but copying. So those become Python values as they are decoded, while in the CPU's cache.
     """
 
     most_rows = 8192
@@ -31,15 +36,19 @@ class PlainAssembler(Assembler):
         chosen = [own_columns(reader, columns, readers) for reader in readers]
         self.keys = tuple(dict.fromkeys(name for names in chosen for name in names))
         self.token_columns = [None] * len(readers)
-        self._is_mix = is_mix
-        self._kinds = list(map(sample_type, readers, chosen))
+        self._readers, self._is_mix = readers, is_mix
+        self._chosen, self._kinds = chosen, list(map(sample_type, readers, chosen))
         self._compact_kinds = list(map(compact_type, readers, self._kinds))
         self._is_large = list(map(_has_large_samples, readers, self._kinds))
+
+    def columns_read(self, source: int) -> tuple[str, ...]:
+        return self._chosen[source]
 
     def hold(self, window: Window) -> Rows:
         arranged = window.arrange(np.zeros_like(window.indices))
         if self._is_large[window.source]:
-            samples = self._as_objects(window, arranged.order[window.needed])
+            needed = np.arange(len(arranged.count))[window.needed]
+            samples = self._as_objects(window, arranged.samples_in(needed))
         else:
             samples = joined_samples(window.tables, self._compact_kinds[window.source])
         return Rows.of(Held(window.source, window.indices, samples), arranged)
@@ -47,8 +56,16 @@ class PlainAssembler(Assembler):
     def batches(
         self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[list[Sample]]:
-        pieces = ByHeld(rows.held, rows.in_order())
-        samples = pieces.objects([self._samples(*part) for part in pieces.parts])
+        pieces, parts, unread = ByHeld(rows.held, rows.in_order()), [], list[Unread]()
+        for (held, ours), places in zip(pieces.parts, _places(rows), strict=True):
+            values, kind = held.values_of(ours[:, SAMPLE]), self._kinds[held.source]
+            if self._is_large[held.source]:
+                parts.append(list(map(dict, values)))  # A view may ask for a sample twice.
+            else:
+                table = pa.Table.from_struct_array(values)
+                parts.append(to_samples(table, held.indices[ours[:, SAMPLE]].tolist(), kind))
+                unread += Unread.among(self._readers[held.source], table, kind, places)
+        samples = pieces.objects(parts)
         for row in np.flatnonzero(filler).tolist():
             samples[row] = copy.deepcopy(samples[row]) | {types.INDEX: -1}
         if self._is_mix:
@@ -58,14 +75,10 @@ class PlainAssembler(Assembler):
                 {**absent, **sample, SOURCE: source}
                 for sample, source in zip(samples, sources, strict=True)
             ]
-        return (samples[span] for span in spans(sizes))
-
-    def _samples(self, held: Held, pieces: Ints) -> list[Sample]:
-        values = held.values_of(pieces[:, SAMPLE])
-        if self._is_large[held.source]:
-            return list(map(dict, values))  # A view may be asked for the same sample twice.
-        indices = held.indices[pieces[:, SAMPLE]].tolist()
-        return to_samples(pa.Table.from_struct_array(values), indices, self._kinds[held.source])
+        if not unread:
+            return (samples[span] for span in spans(sizes))
+        coming = completed(samples, unread)
+        return (list(islice(coming, size)) for size in sizes)
 
     def _as_objects(self, window: Window, needed: Ints) -> Array:
         """The `needed` samples as dicts, with None for the others."""
@@ -81,11 +94,19 @@ class PlainAssembler(Assembler):
         return samples
 
 
+def _places(rows: Rows) -> Iterator[Ints]:
+    """For each `Held`, the rows that point into it."""
+    owners = rows.pieces[rows.first, HELD]
+    return (np.flatnonzero(owners == number) for number in range(len(rows.held)))
+
+
 def _has_large_samples(reader: Reader, kind: pa.StructType) -> bool:
-    """Whether samples are large enough to be shuffled by reference.
+    """Whether samples are large enough in their blocks to be shuffled as Python values.
 
     Lists that are stored narrow rule that out, as they would be several times as large in Python.
+    So do references, which are resolved from Arrow.
     """
     narrowed = (a.type for a, b in zip(kind, compact_type(reader, kind), strict=True) if a != b)
-    is_large = int(reader.runs.raw_size.sum()) > _LARGE_SAMPLE * len(reader)
+    owners = {reader.owner_of(name) for name in kind.names if name != types.ID}
+    is_large = sum(int(each.runs.raw_size.sum()) for each in owners) > _LARGE_SAMPLE * len(reader)
     return is_large and all(map(types.is_number, narrowed))

@@ -12,6 +12,7 @@ from shardfmt.batch import kernel
 from shardfmt.batch.take import take
 from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.plan.arrangement import Arrangement
+from shardfmt.plan.grouping import groups_of
 
 HELD, START, LENGTH, SAMPLE = range(4)
 """The columns of `Rows.pieces`."""
@@ -89,23 +90,36 @@ class Rows:
     def __len__(self) -> int:
         return len(self.count)
 
-    def take(self, rows: Ints) -> "Rows":
+    def take(self, rows: Ints | slice) -> "Rows":
         return replace(self, first=self.first[rows], count=self.count[rows])
 
     def in_order(self) -> Ints:
         """The pieces of all the rows, row after row."""
         return self.pieces.take(ranges(self.first, self.count), axis=0)
 
+    def share_of_held(self) -> float:
+        """How much of what one window holds is in these rows."""
+        (held,) = self.held
+        if not held.per_token:
+            return int(self.count.sum()) / len(held.indices)
+        ends = offsets_of(self.pieces[:, LENGTH])
+        tokens = int((ends[self.first + self.count] - ends[self.first]).sum())
+        return tokens / max(1, len(next(iter(held.per_token.values()))))
+
     def compact(self) -> "Rows":
-        """The same rows of one window, with a copy of just their data, so that the rest can go."""
-        (held,), pieces = self.held, self.in_order()
-        _, starts, lengths, samples = pieces.T
-        per_token = {
-            name: kernel.joined(each, starts, lengths) for name, each in held.per_token.items()
-        }
-        kept = Held(held.source, held.indices[samples], held.values_of(samples), per_token)
-        pieces[:, START], pieces[:, SAMPLE] = offsets_of(lengths)[:-1], np.arange(len(pieces))
-        return Rows((kept,), pieces, offsets_of(self.count)[:-1], self.count)
+        """The same rows with a copy of just their data, to send, or so that the rest can go."""
+        pieces, kept = self.in_order(), list[Held]()
+        for number, here in groups_of(pieces[:, HELD].copy()):
+            held, (_, starts, lengths, samples) = self.held[number], pieces[here].T
+            per_token = {
+                name: kernel.joined(each, starts, lengths) for name, each in held.per_token.items()
+            }
+            kept.append(
+                Held(held.source, held.indices[samples], held.values_of(samples), per_token)
+            )
+            pieces[here, HELD], pieces[here, START] = len(kept) - 1, offsets_of(lengths)[:-1]
+            pieces[here, SAMPLE] = np.arange(len(samples))
+        return Rows(tuple(kept), pieces, offsets_of(self.count)[:-1], self.count)
 
     def sources(self) -> Ints:
         """Each row's source."""

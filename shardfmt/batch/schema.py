@@ -7,13 +7,15 @@ import numpy as np
 
 from shardfmt import options
 from shardfmt.batch.assembler import own_columns
-from shardfmt.batch.columns import TokenColumns, check_columns, token_columns
+from shardfmt.batch.column_checks import check_columns
+from shardfmt.batch.columns import Names, TokenColumns, token_columns
+from shardfmt.batch.keys import is_named_as_labels
+from shardfmt.batch.token_names import one_token_column
 from shardfmt.errors import UsageError
 from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS, TARGETS
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
 
-Names = tuple[str, ...]
 Choose = Callable[[TokenColumns, Sequence[TokenColumns]], tuple[Names, Names]]
 """Given one source and all of them: the keys to build, and which of its `others` to deliver."""
 
@@ -27,24 +29,20 @@ class BatchSchema:
         others: The other columns. They include `labels` if those are stored with their own length.
         types: Each key's type. It is None for integers, which may travel narrow.
         sources: What to read of each source.
+
+    Args:
+        chosen: For each source, the keys to build and the other columns to deliver.
     """
 
-    def __init__(
-        self, readers: Sequence[Reader], layout: Pack | Pad, columns: Names | None, choose: Choose
-    ) -> None:
-        _check_mask_exists(layout, readers)
-        is_named = columns is not None
-        found = [
-            token_columns(r, layout, own_columns(r, columns, readers), is_named) for r in readers
+    def __init__(self, sources: list[TokenColumns], chosen: list[tuple[Names, Names]]) -> None:
+        keys = [
+            tuple(dict.fromkeys([*built, *source.alongside, *others]))
+            for source, (built, others) in zip(sources, chosen, strict=True)
         ]
-        chosen = [choose(source, found) for source in found]
-        self.sources = [each.for_keys(*keys) for each, keys in zip(found, chosen, strict=True)]
-        self.built, keys = chosen[0][0], []
-        for source, (built, others) in zip(self.sources, chosen, strict=True):
-            check_columns(source, layout)
-            keys.append(tuple(dict.fromkeys([*built, *source.alongside, *others])))
-        _check_keys_agree(readers, keys)
-        self.keys = keys[0]
+        optional = _python_columns(sources)
+        keys = [tuple(dict.fromkeys([*own, *optional])) for own in keys]
+        _check_keys_agree([source.reader for source in sources], keys)
+        self.sources, self.built, self.keys = sources, chosen[0][0], keys[0]
         self.others = tuple(dict.fromkeys(name for each in self.sources for name in each.others))
         self.alongside = [name for name in self.sources[0].alongside if name not in self.others]
         for name in set(self.others).intersection(TARGETS):
@@ -55,7 +53,7 @@ class BatchSchema:
 
     def has_class_labels(self, key: str) -> bool:
         """Whether a key's padding and filler must be -100, because 0 would be a label."""
-        return self.types[key] is None and (key in TARGETS or key.endswith("_labels"))
+        return self.types[key] is None and is_named_as_labels(key)
 
     def _type_of(self, key: str) -> np.dtype[Any] | None:
         if key in ("input_ids", PADDING, POSITIONS):
@@ -68,8 +66,24 @@ class BatchSchema:
         return np.dtype(bool) if is_boolean and (key != LABELS or key in self.others) else None
 
 
-def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
-    """In a mix, the sources that lack the mask are trained on whole."""
+def schema_of_one_column(
+    readers: Sequence[Reader], layout: Pack | Pad, columns: Names | None, choose: Choose
+) -> BatchSchema:
+    """The batches of a layout that takes one column of tokens from each source."""
+    check_mask_exists(layout, readers)
+    found = []
+    for reader in readers:
+        tokens, own = one_token_column(reader, layout), own_columns(reader, columns, readers)
+        found.append(token_columns(reader, layout, tokens, own, is_named=columns is not None))
+    chosen = [choose(source, found) for source in found]
+    sources = [source.for_keys(*keys) for source, keys in zip(found, chosen, strict=True)]
+    for source in sources:
+        check_columns(source, layout)
+    return BatchSchema(sources, chosen)
+
+
+def check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
+    """Refuse a `loss_mask` that no source has. Sources that lack it are trained on whole."""
     names = dict.fromkeys(name for reader in readers for name in reader.schema.names)
     if layout.loss_mask is not None and layout.loss_mask not in names and any(map(len, readers)):
         raise UsageError(
@@ -81,10 +95,11 @@ def _check_mask_exists(layout: Pack | Pad, readers: Sequence[Reader]) -> None:
 
 
 def _check_labels_agree(sources: Sequence[TokenColumns], name: str) -> None:
-    """One label a sample and one a token make no tensor, and no loss could take both."""
+    """Refuse a mix of one label a sample and one a token, which make no common tensor."""
     places = {
         name in each.reader.manifest.lists or name not in each.others: each.reader.store.location
         for each in sources
+        if name in (LABELS, *each.reader.schema.names)
     }
     if len(places) > 1:
         raise UsageError(
@@ -93,8 +108,14 @@ def _check_labels_agree(sources: Sequence[TokenColumns], name: str) -> None:
         )
 
 
+def _python_columns(sources: Sequence[TokenColumns]) -> list[str]:
+    """The columns that become no tensor, such as images. A source that lacks one gives None."""
+    names = [name for each in sources for name in each.others if name not in TARGETS]
+    return [name for name in names if all(each.number_type(name) is None for each in sources)]
+
+
 def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) -> None:
-    """A plain sample reads None for a column that it lacks, but a tensor cannot."""
+    """Refuse sources whose batches differ in keys. A tensor cannot hold None, as a sample can."""
     for reader, own in zip(readers, keys, strict=True):
         if set(own) != set(keys[0]):
             raise UsageError(

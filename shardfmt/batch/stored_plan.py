@@ -8,31 +8,40 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from shardfmt.errors import DeniedError, NotFoundError
-from shardfmt.format.checksums import digest
-from shardfmt.plan.planner import Counts, Order
-from shardfmt.plan.state import PLAN_VERSION
+from shardfmt.format.checksums import digest, is_sealed, sealed, unsealed
+from shardfmt.plan.counts import Counts
+from shardfmt.plan.planner import Order
+from shardfmt.read.join import content_of, with_selection
 from shardfmt.read.reader import Reader
+from shardfmt.read.selection import Selection
 
 # Fewer samples are counted in some hundredths of a second, which is not worth a file.
 _WORTH_CACHING = 2**18
-_DIGEST_SIZE = 32
+_VERSION = 1  # Of how rows are counted. A dataset's format is part of its fingerprint.
 
 
 @dataclass(frozen=True)
 class StoredPlan:
+    """The place where one layout's count of rows is kept, for one dataset and selection."""
+
     reader: Reader
     layout: str
     order: Order
+    selection: Selection | None
 
     @property
     def name(self) -> str:
-        """The seed plays no part in the count."""
-        key = f"{PLAN_VERSION} {self.layout} {self.order.shuffle} {self.order.window_size}"
-        return f"plans/{self.reader.manifest.fingerprint}-{digest(key.encode())}.plan"
+        """The file's path within the dataset. It leaves out the seed, which changes no count."""
+        key = f"{_VERSION} {self.layout} {self.order.shuffle} {self.order.window_size}"
+        if self.selection:
+            key += f" {self.selection.digest}"
+        content = content_of(with_selection(self.reader, None))
+        return f"plans/{content}-{digest(key.encode())}.plan"
 
     def reuse(self, count: Callable[[], Counts]) -> Counts:
         def find() -> bytes:
@@ -42,9 +51,9 @@ class StoredPlan:
         if cache is None or len(self.reader) < _WORTH_CACHING:
             data = find()
         else:  # Of the ranks that share the cache, one counts and the others wait for it.
-            data = cache._get(digest(self.name.encode()), self._is_whole, find)
+            data = cache._get(digest(self.name.encode()), partial(is_sealed, self.name), find)
         try:
-            return msgspec.json.decode(data[_DIGEST_SIZE:], type=Counts)
+            return msgspec.json.decode(unsealed(data), type=Counts)
         except msgspec.DecodeError as error:
             raise self.reader.store.damage(
                 self.name, f"does not follow the format ({error})"
@@ -57,7 +66,7 @@ class StoredPlan:
 
     def _stored(self) -> bytes | None:
         with suppress(NotFoundError, DeniedError):
-            if self._is_whole(data := self.reader.store.read(self.name)):
+            if is_sealed(self.name, data := self.reader.store.read(self.name)):
                 return data
             warnings.warn(
                 f"{self.reader.store.locate(self.name)} is damaged, so the rows are being counted "
@@ -67,12 +76,4 @@ class StoredPlan:
         return None
 
     def _sealed(self, counts: Counts) -> bytes:
-        body = b"\n" + msgspec.json.encode(counts) + b"\n"
-        return self._seal(body) + body
-
-    def _is_whole(self, data: bytes) -> bool:
-        return data[:_DIGEST_SIZE] == self._seal(data[_DIGEST_SIZE:])
-
-    def _seal(self, body: bytes) -> bytes:
-        """It covers the name too, so that no plan passes for another."""
-        return digest(self.name.encode() + body).encode()
+        return sealed(self.name, b"\n" + msgspec.json.encode(counts) + b"\n")

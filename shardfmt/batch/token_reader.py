@@ -15,6 +15,7 @@ from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Ints
 from shardfmt.format.label_columns import PADDING, POSITIONS
 from shardfmt.format.manifest import manifest_file
+from shardfmt.read import large
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import as_struct, compact_type
 
@@ -24,6 +25,8 @@ _TOKENS_BETWEEN_RELEASES = 50_000_000  # About four windows. After each, it woul
 
 @dataclass(frozen=True)
 class TokenSamples:
+    """The columns of some samples, as a `TokenReader` has copied them."""
+
     lengths: Ints
     per_token: dict[str, Array]
     """For each column, all the samples' values end to end."""
@@ -49,7 +52,8 @@ class TokenReader:
             kind = pa.struct({name: kinds[name] for name in names})
             return compact_type(reader, types.with_large_offsets(kind))
 
-        self._dtypes = {f.name: types.numpy_type(f.type.value_type) for f in as_stored(per_token)}
+        lists = types.without_references(as_stored(per_token))
+        self._dtypes = {each.name: types.numpy_type(each.type.value_type) for each in lists}
         self._per_sample = as_stored(per_sample) if per_sample else None
         self._unreleased = 0
 
@@ -61,6 +65,8 @@ class TokenReader:
             for name, values in per_token.items():
                 has_column = table.schema.get_field_index(name) >= 0
                 for block in table[name].chunks if has_column else [pa.nulls(len(table))]:
+                    if name in self._reader.large_columns:  # Long lists of floats lie apart.
+                        block = large.resolved(self._reader, name, block)
                     counts, items = arrays.split_numbers(block)
                     start, ends[name] = ends[name], ends[name] + len(items)
                     self._expect(ends[name] <= tokens)
@@ -79,7 +85,7 @@ class TokenReader:
         return TokenSamples(joined, per_token, pa.concat_arrays(structs) if structs else None)
 
     def _whole_numbers(self, name: str, values: Array) -> Array:
-        """Some tools store masks and positions as floats, but models take integers."""
+        """A mask or positions as integers, which models need. Some tools store them as floats."""
         whole = values.astype(np.int32) if values.dtype.kind == "f" else values
         if whole is not values and not np.array_equal(whole, values):
             raise UsageError(
@@ -94,7 +100,10 @@ class TokenReader:
             raise self._reader.store.damage(manifest, "does not match its shards")
 
     def _release_scratch(self, tokens: int) -> None:
-        """Arrow's allocator keeps freed pages: in a long run, several times what decoding needs."""
+        """Now and then, free the pages that Arrow's allocator keeps.
+
+        In a long run they would grow to several times what decoding needs.
+        """
         self._unreleased += tokens
         if self._unreleased >= _TOKENS_BETWEEN_RELEASES:
             self._unreleased = 0

@@ -2,35 +2,37 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.batch.account import Effort, LabelAccount, Labelled, account_of
 from shardfmt.batch.assembler import SOURCE, Assembler
-from shardfmt.batch.columns import TokenColumns
+from shardfmt.batch.column_checks import values_for_tokens
+from shardfmt.batch.columns import Names, TokenColumns
 from shardfmt.batch.grid import Grid
-from shardfmt.batch.kernel import COUNT, Origin
+from shardfmt.batch.keys import (
+    TRAINED,
+    Batch,
+    Columns,
+    batches_of,
+    per_token_key,
+    with_filler_tokens,
+)
 from shardfmt.batch.labels import STARTS, BoundsError, Statements
 from shardfmt.batch.rows import Held, Rows, Window, spans
-from shardfmt.batch.schema import BatchSchema, Names
+from shardfmt.batch.sample_values import read_now
+from shardfmt.batch.schema import schema_of_one_column
 from shardfmt.batch.token_reader import TokenReader, TokenSamples
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
-from shardfmt.format.label_columns import IGNORE, LABELS, PADDING, POSITIONS
+from shardfmt.format.label_columns import LABELS, PADDING, POSITIONS
+from shardfmt.format.trained import trained_flags
 from shardfmt.format.types import INDEX
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.plan.rules import rules_of
 from shardfmt.read.reader import Reader
-
-TRAINED = "__trained__"
-"""Among what is held: the tokens that may have a label, unless all may."""
-
-Batch = dict[str, Any]
-Columns = dict[str, Iterator[Any]]
-"""For each key, its value in each batch."""
 
 
 class TokenAssembler(Assembler):
@@ -57,12 +59,13 @@ class TokenAssembler(Assembler):
         is_mix: bool,
     ) -> None:
         self._layout, self._is_mix = layout, is_mix
-        self._schema = schema = BatchSchema(readers, layout, columns, self._choose)
+        self._schema = schema = schema_of_one_column(readers, layout, columns, self._choose)
         self._sources, self._built = schema.sources, schema.built
         self._readers = list(map(TokenReader, schema.sources))
         self._warned: set[str] = set()
         self.keys, self.stores_positions = schema.keys, schema.stores_positions
         self.token_columns = [source.tokens for source in schema.sources]
+        self.planned_layout = layout
 
     @abstractmethod
     def _choose(self, source: TokenColumns, sources: Sequence[TokenColumns]) -> tuple[Names, Names]:
@@ -79,6 +82,10 @@ class TokenAssembler(Assembler):
     @abstractmethod
     def _warning(self, stated: Statements, positions: Array | None, pieces: Ints) -> str | None:
         """A warning if the batches will not show a model the stated bounds or positions."""
+
+    def columns_read(self, source: int) -> tuple[str, ...]:
+        columns = self._sources[source]
+        return (*columns.per_token, *columns.per_sample)
 
     def hold(self, window: Window) -> Rows:
         source = self._sources[window.source]
@@ -102,13 +109,7 @@ class TokenAssembler(Assembler):
         if self._is_mix and self._layout.with_index:
             sources = np.where(filler, -1, rows.sources())
             columns[SOURCE] = (sources[span] for span in spans(sizes))
-        keys = tuple(columns)
-        batches = (dict(zip(keys, each)) for each in zip(*columns.values()))  # noqa: B905
-        if not filler.any():
-            return batches
-        ids = np.array([source.filler_id for source in self._sources])[rows.sources()]
-        parts = zip(batches, spans(sizes), strict=True)
-        return (_with_filler_tokens(batch, filler[span], ids[span]) for batch, span in parts)
+        return with_filler_tokens(batches_of(columns), grid, self._sources)
 
     def account(self, source: int, effort: Effort) -> LabelAccount:
         columns = self._sources[source]
@@ -116,44 +117,20 @@ class TokenAssembler(Assembler):
         def trained(tables: list[pa.Table], tokens: int, indices: Ints) -> Labelled:
             samples = self._readers[source].read(tables, tokens)
             stated = self._statements(columns, samples, indices)
-            flags = stated.trained() if stated else None
-            flags = np.ones(tokens, bool) if flags is None else flags
-            if LABELS in columns.stated:
-                flags &= samples.per_token[LABELS] != IGNORE
+            labels = {LABELS: samples.per_token[LABELS]} if LABELS in columns.stated else {}
+            flags = trained_flags(labels, tokens)
+            if stated and (unmasked := stated.trained()) is not None:
+                flags &= unmasked
             return Labelled(samples.lengths, flags, stated.prompts(flags) if stated else ~flags)
 
         if not columns.states_labels:
             return LabelAccount()
-        return account_of(columns.reader, columns.tokens, rules_of(self._layout), trained, effort)
+        reader = columns.reader.only(self.columns_read(source), columns.tokens)
+        return account_of(reader, columns.tokens, rules_of(self._layout), trained, effort)
 
     def _column(self, grid: Grid, key: str) -> Iterator[Array]:
         """A key that has a value for each token."""
-
-        def tensors(
-            of_pieces: Callable[[dict[str, Array]], Origin],
-            padding: Origin | list[int],
-            first: int | None = None,
-            room_for: Sequence[int] = (),
-        ) -> Iterator[Array]:
-            origins = [of_pieces(held.per_token) for held in grid.held]
-            return grid.tensors(origins, padding, self._schema.types.get(key), first, room_for)
-
-        if key == "input_ids":
-            sources = [self._sources[held.source] for held in grid.held]
-            pad_ids, filler_ids = [s.pad_id for s in sources], [s.filler_id for s in sources]
-            return tensors(lambda held: held[key], pad_ids, room_for=filler_ids)
-        if key == PADDING:
-            return tensors(lambda held: held.get(key, 1), 0)
-        if key == POSITIONS:
-            return tensors(lambda held: held.get(key, COUNT), COUNT if self.shares_rows else 0)
-        if key == LABELS:
-            first = IGNORE if self.shares_rows else None
-            labels = tensors(lambda held: held.get(key, held["input_ids"]), IGNORE, first)
-            if all(TRAINED not in held.per_token for held in grid.held):
-                return labels
-            trained = [held.per_token.get(TRAINED, 1) for held in grid.held]
-            return map(_only_where, labels, grid.tensors(trained, 1, np.dtype(bool)))
-        return tensors(lambda held: held[key], IGNORE if self._schema.has_class_labels(key) else 0)
+        return per_token_key(grid, key, self._sources, self.shares_rows, self._schema.types[key])
 
     def _statements(
         self, source: TokenColumns, samples: TokenSamples, indices: Ints
@@ -163,7 +140,7 @@ class TokenAssembler(Assembler):
         lists = {name: samples.lists(name) for name in source.sequences}
         if not names and not lists:
             return None
-        per_token = {name: samples.per_token[name] for name in names}
+        per_token = {name: _stated_values(source, samples, name, indices) for name in names}
         try:
             return Statements(indices, samples.lengths, per_token, lists, self.shares_rows)
         except BoundsError as error:
@@ -201,15 +178,9 @@ class TokenAssembler(Assembler):
         return {INDEX: grid.index_of_tokens() if self.shares_rows else grid.index_of_rows()}
 
 
-def _only_where(labels: Array, trained: Flags) -> Array:
-    np.putmask(labels, ~trained, IGNORE)
-    return labels
-
-
-def _with_filler_tokens(batch: Batch, filler: Flags, ids: Ints) -> Batch:
-    """A filler row is padding after one token: with nothing to attend to, gradients are NaN."""
-    if "input_ids" in batch:
-        batch["input_ids"][filler, 0] = ids[filler]
-    if PADDING in batch:
-        batch[PADDING][filler, 0] = 1
-    return batch
+def _stated_values(source: TokenColumns, samples: TokenSamples, name: str, indices: Ints) -> Array:
+    if name in samples.per_token:
+        return samples.per_token[name]
+    assert samples.per_sample is not None
+    lists = read_now(source.reader, name, samples.per_sample.field(name))
+    return values_for_tokens(lists, samples.lengths, indices, source.reader, name, source.tokens)

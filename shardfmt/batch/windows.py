@@ -2,115 +2,132 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
 from shardfmt.batch.assembler import Assembler
+from shardfmt.batch.downloads import Downloads, Fetched
+from shardfmt.batch.lengths import has_cheap_lengths, slot_lengths
+from shardfmt.batch.measure import Measure
+from shardfmt.batch.route import Load, Lookahead, Route
 from shardfmt.batch.rows import Rows, Window
-from shardfmt.format.arrays import Ints
+from shardfmt.format.arrays import Flags, Ints, offsets_of
 from shardfmt.format.manifest import manifest_file
-from shardfmt.plan import schedule
-from shardfmt.plan.blend import Blend
-from shardfmt.plan.cluster import Share
+from shardfmt.plan.arrangement import Arrangement
+from shardfmt.plan.grouping import groups_of
+from shardfmt.plan.passes import Slot
 from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import Activity
-from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.background import Background
 
 
-@dataclass(frozen=True)
+@dataclass
 class _OpenWindow:
+    """A decoded window, and how many of its rows have been used."""
+
     rows: Rows
-    """Those that this share needs."""
-    positions: Ints
-    """The place of each of `rows` in the epoch's list."""
-    last_step: int
+    """Those of one load, in the order of their use."""
+    used: int = 0
 
 
 class WindowFetcher:
-    """The rows of one share, from the windows that it has begun and not finished.
+    """Fetches one route's rows in order, and holds the windows that it has begun.
 
     The plan says in which order the windows are needed. So requests run ahead of decoding, and a
-    thread decodes the next window while the batches of this one are used.
+    thread decodes the next window while the batches of this one are used. With a cache, the
+    requests go on into the start of `next_route`.
     """
 
     def __init__(
         self,
         readers: Sequence[Reader],
-        blend: Blend,
+        measures: Sequence[Measure],
         assembler: Assembler,
-        share: Share,
+        route: Route,
+        next_route: Route | None,
         activity: Activity,
     ) -> None:
-        self._readers, self._assembler, self._share = readers, assembler, share
-        self._epoch = blend.epoch(share.epoch)
+        self._readers, self._assembler, self._activity = readers, assembler, activity
+        self._measures = measures
+        lookahead = Lookahead(route, assembler.most_rows)
+        self._groups = lookahead.groups()
+        loads = map(self._narrowed, lookahead.loads())
+        self._downloads = Downloads(readers, loads, route, next_route, activity)
         self._open: dict[int, _OpenWindow] = {}
-        self._coming: tuple[int, Future[_OpenWindow]] | None = None
-        self._slots = schedule.slots_by_first_use(self._epoch, share)
-
-        def fetch(run: schedule.Run) -> bytes:
-            return readers[run[0]].fetch(readers[run[0]].runs, run[1])
-
-        runs = schedule.runs_by_first_use(self._epoch, share)
-        if any(reader.cache for reader in readers):
-            # These are never taken from `_fetched`; they wait in the cache.
-            coming = schedule.start_of_next_epoch(blend, share)
-            runs = chain(runs, (run for run in coming if readers[run[0]].cache))
-        is_remote = any(reader.store.is_remote for reader in readers)
-        self._activity, self._fetched = activity, map_ahead(fetch, runs, is_remote, activity)
+        self._coming: Future[dict[int, _OpenWindow]] | None = None
         self._thread = Background("decode", activity)
 
-    def take(self, positions: Ints) -> Rows:
-        """The rows at these positions of the epoch, which must be the share's next ones."""
-        slots, parts = self._epoch.slots(positions), []
-        for slot in [slots[0]] if (slots == slots[0]).all() else np.unique(slots):
-            window = self._window(int(slot))
-            parts.append(window.rows.take(window.positions.searchsorted(positions[slots == slot])))
-        return Rows.joined(parts, slots)
+    def __iter__(self) -> "WindowFetcher":
+        return self
 
-    def release(self, step: int) -> None:
-        """Let go of the windows that no step after `step` needs, and start on the next one."""
-        self._open = {slot: each for slot, each in self._open.items() if each.last_step > step}
-        if not self._coming and (slot := next(self._slots, None)) is not None:
-            self._coming = slot, self._thread.submit(self._load, slot)
+    def __next__(self) -> tuple[Rows, list[int], Flags]:
+        """The rows of the next few batches, the batches' sizes, and which rows are filler."""
+        return self._activity.run(self._next_group)
 
     def close(self) -> None:
         self._activity.cancel()
-        # The generator belongs to the thread, which may still be in it.
-        if self._coming:
-            self._coming[1].add_done_callback(lambda _: self._fetched.close())
-        else:
-            self._fetched.close()
+        self._open, self._coming = {}, None
 
-    def _window(self, slot: int) -> _OpenWindow:
+    def _next_group(self) -> tuple[Rows, list[int], Flags]:
+        group = next(self._groups)
+        parts = [self._take(slot, len(group.slots[here])) for slot, here in groups_of(group.slots)]
+        self._coming = self._coming or self._thread.submit(self._open_next)
+        return Rows.joined(parts, group.slots), group.sizes, group.filler
+
+    def _take(self, slot: int, count: int) -> Rows:
         while slot not in self._open:
-            if self._coming:
-                loaded, future = self._coming
-                self._open[loaded], self._coming = future.result(), None
-            else:  # There is nothing to do meanwhile, and this core's cache will have the data.
-                loaded = next(self._slots)
-                self._open[loaded] = self._activity.run(self._load, loaded)
-        return self._open[slot]
+            # With nothing on its way, this thread loads: its core's cache will then have the data.
+            coming, self._coming = self._coming, None
+            self._open |= coming.result() if coming else self._open_next()
+        window = self._open[slot]
+        start, window.used = window.used, window.used + count
+        if window.used == len(window.rows):
+            del self._open[slot]
+        return window.rows.take(slice(start, window.used))
 
-    def _load(self, number: int) -> _OpenWindow:
-        slot = self._epoch.slot(number)
-        reader, runs = self._readers[slot.source], slot.runs
-        in_epoch, positions = self._epoch.rows_in(number)
-        steps = self._share.steps_of(positions)
-        window = Window(
-            source=slot.source,
-            tables=(reader.decode(reader.runs, run, next(self._fetched)) for run in runs.tolist()),
-            indices=reader.runs.indices(runs),
-            tokens=int(slot.plan.metadata.tokens[runs].sum()),
-            arrange=slot.arrange,
-            needed=in_epoch[steps >= 0],
-        )
+    def _open_next(self) -> dict[int, _OpenWindow]:
+        """The next load by its window's number, if there is one."""
+        following = islice(self._downloads, 1)
+        return {load.number: _OpenWindow(self._load(load, fetched)) for load, fetched in following}
+
+    def _narrowed(self, load: Load) -> Load:
+        """The same rows from only the blocks that hold them, if many others would be read."""
+        slot, blocks = load.slot, load.slot.blocks
+        reader, measure = self._readers[load.source], self._measures[load.source]
+        samples = int(blocks.samples.sum())
+        kept = samples * measure.selection.count // len(reader) if measure.selection else samples
+        is_sparse = 1 < len(blocks) > kept * len(load.rows) / slot.rows
+        if not is_sparse or not has_cheap_lengths(reader, measure):
+            return load
+        lengths = slot_lengths(reader, measure, slot)
+        whole = slot.arrange(lengths)
+        self._expect(load, len(whole.count) == slot.rows)
+        is_needed = np.zeros(len(blocks), bool)
+        firsts = offsets_of(blocks.samples)
+        is_needed[firsts.searchsorted(whole.samples_in(load.rows), side="right") - 1] = True
+        held = np.flatnonzero(is_needed.repeat(blocks.samples))
+        part = whole.part(load.rows, held)
+
+        def arrange(found: Ints) -> Arrangement:
+            self._expect(load, np.array_equal(found, lengths[held]))
+            return part
+
+        rows = np.arange(len(load.rows))
+        return replace(load, slot=Slot(blocks.take(is_needed), len(rows), arrange), rows=rows)
+
+    def _load(self, load: Load, fetched: Fetched) -> Rows:
+        slot, reader = load.slot, self._readers[load.source]
+        tables = reader.decode_each(slot.blocks.stored, slot.blocks.numbers.tolist(), fetched)
+        window = Window(load.source, tables, slot.indices, slot.tokens, slot.arrange, load.rows)
         rows = self._assembler.hold(window)
-        if len(rows) != slot.rows:
+        self._expect(load, len(rows) == slot.rows)
+        rows = rows.take(load.rows)
+        # The rest is for other workers, ranks and epochs, for later, or not selected.
+        return rows.compact() if rows.share_of_held() <= 0.5 else rows
+
+    def _expect(self, load: Load, is_so: bool) -> None:
+        if not is_so:
+            reader = self._readers[load.source]
             raise reader.store.damage(manifest_file(reader.number), "does not match its shards")
-        rows = rows.take(in_epoch[steps >= 0])
-        if len(rows) * 3 <= slot.rows:  # The rest is for other workers, ranks and epochs.
-            rows = rows.compact()
-        return _OpenWindow(rows, positions[steps >= 0], int(steps.max()))

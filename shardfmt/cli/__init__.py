@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from shardfmt import __version__
-from shardfmt.cli import cache, cat, convert, export, inspect, plan, verify, versions
+from shardfmt.cli import cache, cat, convert, export, inspect, plan, report, trace, verify, versions
 from shardfmt.cli.display import say
 from shardfmt.errors import ShardfmtError
 
@@ -23,8 +23,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (
-    *(convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan),
-    *(export.export, versions.versions, versions.merge, versions.gc),
+    *(convert.convert, inspect.inspect, cat.cat, verify.verify, plan.plan, report.report),
+    *(trace.trace, export.export, versions.versions, versions.merge, versions.gc),
 ):
     app.command(no_args_is_help=True)(_command)
 app.command()(cache.cache)
@@ -35,8 +35,10 @@ def _top(version: bool = typer.Option(False, "--version", help="Show the version
     """Convert datasets to indexed shards that stream evenly to every PyTorch rank."""
     if version:
         from shardfmt.batch import kernel
+        from shardfmt.plan import packing
 
-        print(f"shardfmt {__version__} ({'compiled' if kernel.compiled else 'NumPy'} kernel)")
+        kind = "compiled" if kernel.compiled and packing.compiled else "NumPy"
+        print(f"shardfmt {__version__} ({kind} kernel)")
         raise typer.Exit
 
 

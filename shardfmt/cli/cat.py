@@ -1,19 +1,21 @@
-import base64
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from shardfmt.cli import binary
 from shardfmt.cli.arguments import Folder, Split, Version
 from shardfmt.cli.display import counted, harmless
 from shardfmt.errors import UsageError
 
 if TYPE_CHECKING:
-    from shardfmt.converters.tokens.decode import Decoder
+    from shardfmt.converters.tokens.decode import Decoder, Sequence
     from shardfmt.read.dataset import Dataset
     from shardfmt.read.samples import Sample
 
@@ -44,19 +46,34 @@ def cat(
         str | None,
         Option(metavar="NAME", help="Decode with this tokeniser.  [default: the dataset's]"),
     ] = None,
+    save: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="Save bytes, such as images, as files here, and show the paths."
+        ),
+    ] = None,
 ) -> None:
     """Print samples as JSON Lines, or decoded.
 
-    Bytes are written in base64, and dates and times in ISO 8601.
+    Bytes are written in base64, and dates and times in ISO 8601. A terminal shows only the kind and
+    size of large bytes.
     """
     from shardfmt.read.dataset import open as open_dataset
 
     data = open_dataset(folder, split=split, version=version)
     samples = islice(_chosen(data, positions or [], wanted or []), head)
-    decoder = _decoder(data, tokenizer) if decode or tokenizer is not None else None
+    decoder = decoder_of(data, tokenizer) if decode or tokenizer is not None else None
+    show = binary.abbreviated if sys.stdout.isatty() else binary.in_base64
     for sample in samples:
-        text = _decoded(sample, decoder) if decoder else _json_line(sample, ids)
-        sys.stdout.buffer.write(text.encode() + b"\n")
+        if save:
+            show = partial(binary.saved, save, sample["__index__"])
+        if decoder is None:
+            lines = [_json_line(sample, ids, show)]
+        else:
+            lines = [_decoded(sample, decoder)]
+            if save or sys.stdout.isatty():
+                lines += _columns_of_bytes(sample, show)
+        sys.stdout.buffer.write("\n".join(lines).encode() + b"\n")
 
 
 def _chosen(data: "Dataset", positions: list[int], ids: list[str]) -> Iterable["Sample"]:
@@ -73,14 +90,31 @@ def _chosen(data: "Dataset", positions: list[int], ids: list[str]) -> Iterable["
     return samples
 
 
-def _json_line(sample: "Sample", with_id: bool) -> str:
+def _json_line(sample: "Sample", with_id: bool, show: Callable[[bytes], str]) -> str:
     del sample["__index__"]
     if not with_id:
         del sample["__id__"]
-    return harmless(json.dumps(sample, ensure_ascii=False, default=_as_json))
+    return as_json(sample, show)
 
 
-def _decoder(data: "Dataset", name: str | None) -> "Decoder":
+def _columns_of_bytes(sample: "Sample", show: Callable[[bytes], str]) -> list[str]:
+    """A line for each column that holds bytes, such as the images of a chat."""
+    return [
+        f"-- {as_json({name: value}, show)[1:-1]}"
+        for name, value in sample.items()
+        if _holds_bytes(value)
+    ]
+
+
+def _holds_bytes(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _holds_bytes(list(value.values()))
+    return (
+        any(map(_holds_bytes, value)) if isinstance(value, list | tuple) else type(value) is bytes
+    )
+
+
+def decoder_of(data: "Dataset", name: str | None) -> "Decoder":
     from shardfmt.converters.tokens.decode import Decoder
 
     manifest = data._reader.manifest
@@ -90,19 +124,23 @@ def _decoder(data: "Dataset", name: str | None) -> "Decoder":
 
 
 def _decoded(sample: "Sample", decoder: "Decoder") -> str:
+    """A title and the text of a sample's tokens. Of several columns, each gets a title too."""
+    from shardfmt.converters.tokens.decode import sequences_of
+
+    title = f"--- Sample {sample['__index__']}, id {sample['__id__']}"
+    sequences = sequences_of(sample, decoder.columns)
+    if len(decoder.columns) == 1:
+        return "\n".join(marked_text(title, each, decoder) for each in sequences)
+    parts = (marked_text(f"-- {harmless(each.name)}", each, decoder) for each in sequences)
+    return "\n".join([title, *parts])
+
+
+def marked_text(title: str, sequence: "Sequence", decoder: "Decoder") -> str:
     import numpy as np
 
-    from shardfmt.format.types import LOSS_MASK
-
-    def numbers(name: str) -> Any:
-        return sample[name] if isinstance(sample.get(name), np.ndarray) else None
-
-    ids = np.zeros(0, int) if numbers(decoder.column) is None else numbers(decoder.column)
-    mask, labels = numbers(LOSS_MASK), numbers("labels")
-    if mask is None and labels is not None:
-        mask = labels != -100
-    title = f"--- Sample {sample['__index__']}, id {sample['__id__']}: {counted(len(ids), 'token')}"
-    if mask is None or mask.shape != ids.shape:
+    ids, mask = sequence.ids, sequence.trained
+    title += f": {counted(len(ids), 'token')}"
+    if mask is None:
         mask = np.zeros(len(ids), bool)
     else:
         title += f", {np.count_nonzero(mask):,} trained"
@@ -111,14 +149,17 @@ def _decoded(sample: "Sample", decoder: "Decoder") -> str:
         marked = f"\x1b[32m{marked}\x1b[0m"
     texts = (
         (marked if is_trained else "{}").format(harmless(text).translate(_ESCAPED_MARKS))
-        for text, is_trained in decoder.stretches(ids, mask != 0)
+        for text, is_trained in decoder.stretches(ids, mask)
     )
     return f"{title}\n{''.join(texts)}"
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if getattr(value, "ndim", 0):
-        return value.tolist()
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+def as_json(values: dict[str, Any], show: Callable[[bytes], str]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            return show(value)
+        if getattr(value, "ndim", 0):
+            return value.tolist()
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+    return harmless(json.dumps(values, ensure_ascii=False, default=plain))

@@ -27,7 +27,8 @@ def convert(
         Option(metavar="NAME", help="A Hugging Face name or folder, or the built-in 'bytes'."),
     ] = None,
     text_field: Annotated[
-        list[str] | None, Option(metavar="FIELD", help="The field to tokenise.  [default: text]")
+        list[str] | None,
+        Option(metavar="FIELD", help="The field to tokenise. Can be repeated.  [default: text]"),
     ] = None,
     keep_text: Annotated[
         bool, Option("--keep-text", help="Store the text beside its tokens.")
@@ -55,11 +56,24 @@ def convert(
         ),
     ] = None,
     chat_field: Annotated[
-        list[str] | None, Option(metavar="FIELD", help="Tokenise this field's turns as a chat.")
+        list[str] | None,
+        Option(metavar="FIELD", help="Tokenise this field's turns as a chat. Can be repeated."),
+    ] = None,
+    prompt_field: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD", help="The text or turns before the completion. Can be repeated."),
+    ] = None,
+    completion_field: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD", help="The text or turns to train on. Can be repeated."),
     ] = None,
     chat_template: Annotated[
         str | None,
-        Option(metavar="FILE", help="A Jinja file, or 'chatml'.  [default: the tokeniser's own]"),
+        Option(
+            metavar="FILE",
+            help="A Jinja file, 'chatml', or 'tokenizer' for its own, which chats get by default. "
+            "If given, it also writes plain prompts and completions.",
+        ),
     ] = None,
     chat_template_kwargs: Annotated[
         str | None,
@@ -91,6 +105,10 @@ def convert(
     text_unit: Annotated[
         str | None,
         Option(metavar="UNIT", help="A text file's sample: line (default), paragraph or file."),
+    ] = None,
+    token_type: Annotated[
+        str | None,
+        Option(metavar="TYPE", help="The numbers in a token file with no header, such as uint16."),
     ] = None,
     skip_bad_rows: Annotated[
         bool, Option("--skip-bad-rows", help="Set bad rows aside in a file, and go on.")
@@ -126,6 +144,10 @@ def convert(
     shard_size: Annotated[
         str | None,
         Option(metavar="SIZE", help="The largest shard, before compression.  [default: 128MiB]"),
+    ] = None,
+    compression: Annotated[
+        str | None,
+        Option(metavar="NAME", help="zstd, or none for faster reading.  [default: zstd]"),
     ] = None,
     version: NewVersion = None,
     append: Append = False,

@@ -1,19 +1,12 @@
 """Writing to the terminal. Names and values come from users' data, so they are kept as text."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shardfmt.wording import counted as counted
+from shardfmt.wording import harmless as harmless
 from shardfmt.wording import size as size
-
-_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def harmless(text: str) -> str:
-    """`text` with whatever a terminal would obey written as a JSON escape."""
-    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def say(text: str = "", *, error: bool = False) -> None:

@@ -16,7 +16,7 @@ def inspect(
     version: Version = None,
     as_json: AsJson = False,
     duplicates: Annotated[
-        bool, Option("--duplicates", help="Count repeated ids. This reads the whole dataset.")
+        bool, Option("--duplicates", help="Count repeated ids. This reads every id.")
     ] = False,
 ) -> None:
     """Show a dataset's columns, sizes and lengths."""
@@ -32,6 +32,10 @@ def inspect(
         return
     rows = [
         ("Version", found["version"]),
+        (
+            "Format",
+            f"{found['format']}, compression {' and '.join(found['compression']) or 'none'}",
+        ),
         ("Samples", f"{found['samples']:,}"),
         ("Shards", f"{found['shards']:,}"),
         ("Stored", f"{size(found['stored_bytes'])} ({size(found['raw_bytes'])} uncompressed)"),
@@ -40,9 +44,12 @@ def inspect(
     if tokenizer := found["tokenizer"]:
         text = "{name} ({vocab_size:,} ids, end token {eos_id}, pad token {pad_id})"
         rows.append(("Tokeniser", text.format(**tokenizer)))
+    for name, held in found["large_bytes"].items():
+        rows.append(("Large values", f"{size(held)} of {name}, stored apart"))
     if trained := found.get("trained"):
-        about = "" if trained["exact"] else "about "
-        rows.append(("Trained", f"{about}{trained['share']:.1%} of the chats' tokens"))
+        rows.append(("Trained", f"{_share(trained)} of the tokens"))
+    for name, trained in found.get("trained_by_column", {}).items():
+        rows.append(("Trained", f"{_share(trained)} of {name}"))
     if repeats := found.get("duplicates"):
         text = f"{counted(repeats['samples'], 'sample')}, repeating {counted(repeats['ids'], 'id')}"
         rows.append(("Duplicates", text if repeats["samples"] else "none"))
@@ -51,6 +58,10 @@ def inspect(
     say_table(list(found["columns"].items()), "  ")
     for name, lengths in found["lengths"].items():
         _show_lengths(name, lengths)
+
+
+def _share(trained: dict[str, Any]) -> str:
+    return f"{'' if trained['exact'] else 'about '}{trained['share']:.1%}"
 
 
 def _show_lengths(name: str, lengths: dict[str, Any]) -> None:

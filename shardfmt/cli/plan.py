@@ -1,109 +1,30 @@
 import json
-from typing import Annotated, Any, cast
+from collections.abc import Iterator
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
-from shardfmt.cli.arguments import AsJson, Split, Version
+from shardfmt.cli.arguments import AsJson
 from shardfmt.cli.display import counted, say, say_table, size
-from shardfmt.errors import UsageError
+from shardfmt.cli.stream_options import StreamOptions, with_stream_options
 
 
+@with_stream_options
 def plan(
-    folders: Annotated[list[str], Argument(metavar="DIR...", help="A dataset, or several to mix.")],
-    world_size: Annotated[int, Option(min=1, metavar="N", help="The number of ranks.")],
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="The rows in a rank's batch.")],
-    seq_len: Annotated[
-        int | None,
-        Option(metavar="N", help="Pack rows of N tokens. Without it, a row is a sample."),
-    ] = None,
-    strategy: Annotated[
-        str | None, Option(metavar="NAME", help="best-fit (the default), in-order or concat.")
-    ] = None,
-    pad: Annotated[
-        bool, Option("--pad", help="Pad each sample to --seq-len; do not pack.")
-    ] = False,
-    overlong: Annotated[
-        str | None, Option(metavar="POLICY", help="split, truncate, drop or error.")
-    ] = None,
-    max_samples: Annotated[
-        int | None, Option(metavar="N", help="The most samples in a packed row.")
-    ] = None,
-    column: Annotated[str | None, Option(metavar="NAME", help="The column of tokens.")] = None,
-    loss_mask: Annotated[
-        str | None, Option(metavar="NAME", help="A column that is 0 for tokens without a label.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A column that is not to decide labels.")
-    ] = None,
-    shuffle: Annotated[
-        bool, Option(help="Unlike StreamingDataset, plan shuffles by default.")
-    ] = True,
-    seed: Annotated[int, Option(metavar="N", help="It can change the costs, but no count.")] = 0,
-    tail: Annotated[str, Option(metavar="NAME", help="pad, fill or drop.")] = "pad",
-    lanes: Annotated[int | None, Option(metavar="N", help="As in StreamingDataset.")] = None,
-    replication: Annotated[int, Option(metavar="N", help="Ranks that share each batch.")] = 1,
-    window_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The data shuffled together.  [default: 32MiB]")
-    ] = None,
-    weight: Annotated[
-        list[float] | None, Option(metavar="W", help="In a mix: one for each DIR, in order.")
-    ] = None,
-    by: Annotated[
-        str, Option(metavar="UNIT", help="What the weights mean: samples, tokens or repeats.")
-    ] = "samples",
+    stream: StreamOptions,
     store: Annotated[
         bool, Option("--store", help="Keep the count of rows beside the dataset, for all ranks.")
     ] = False,
-    split: Split = None,
-    version: Version = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the steps, fill and costs of an epoch on a cluster, without launching it."""
-    from shardfmt.batch.pipeline import Pipeline
-    from shardfmt.plan.cluster import Cluster, without_replicas
-    from shardfmt.plan.layouts import Layout, Pack, Pad
-    from shardfmt.plan.mix import Mix
-    from shardfmt.plan.planner import Order
-    from shardfmt.plan.state import Position
-    from shardfmt.plan.windows import WINDOW_SIZE
-    from shardfmt.read.opening import open_reader
-
-    given = {
-        "strategy": strategy,
-        "overlong": overlong,
-        "max_samples": max_samples,
-        "column": column,
-        "loss_mask": loss_mask,
-        "ignore": ignore,
-    }
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    layout: Layout = None
-    if pad and settings.keys() & {"strategy", "max_samples"}:
-        raise UsageError("--strategy and --max-samples apply to packing. Leave them or --pad out.")
-    if pad:
-        layout = Pad(seq_len, **settings)
-    elif seq_len is not None:
-        layout = Pack(seq_len, **settings)
-    elif settings:
-        raise UsageError(f"--{next(iter(settings)).replace('_', '-')} needs --seq-len.")
-
-    cluster = Cluster.of(batch_size, tail, lanes)
-    order = Order.of(shuffle, seed, window_size or WINDOW_SIZE)
-    mix = None
-    if weight or len(folders) > 1:
-        if len(weight or ()) != len(folders):
-            raise UsageError("To plan a mix, pass one --weight for each dataset, in their order.")
-        mix = Mix(dict(enumerate(weight or ())), by=cast(Any, by))
-    pipeline = Pipeline(
-        [open_reader(each, split, None, version) for each in folders], mix, layout, order
-    )
-    share = cluster.share(pipeline.blend, Position(), *without_replicas(0, world_size, replication))
+    """Show the steps, fill and costs of an epoch or a run on a cluster, without launching it."""
+    pipeline, share = stream.open()
     summary = pipeline.summary(share)
     stored = pipeline.store_plans() if store else []
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        say_table(_lines(summary, shuffle))
+        say_table(summary_lines(summary, stream))
     if store:
         done = f"Stored {', '.join(stored)}" if stored else "Nothing to store: totals suffice here."
         say(done, error=as_json)
@@ -111,7 +32,7 @@ def plan(
         say(f"Warning: {message}", error=True)
 
 
-def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
+def summary_lines(summary: dict[str, Any], stream: StreamOptions) -> list[tuple[str, str]]:
     def count(key: str, noun: str) -> str:
         return counted(summary[key], noun)
 
@@ -122,7 +43,10 @@ def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
         return f", such as sample {found['sample']}{source}"
 
     tokens = "" if summary["tokens"] is None else f", {count('tokens', 'token')}"
-    dropped = [f"{count('dropped_rows', 'row')} at the tail"] if summary["dropped_rows"] else []
+    dropped = []
+    if tail := summary["dropped_rows"]:  # Under a budget, the summary's rows are whole batches.
+        batches = f"{tail:,} of the batches"
+        dropped.append(f"{counted(tail, 'row') if stream.budget is None else batches} at the tail")
     lost, overlong = count("dropped_tokens", "token"), example("overlong_samples")
     if summary["dropped_samples"]:
         dropped.append(f"{count('dropped_samples', 'sample')} ({lost}){overlong}")
@@ -138,20 +62,49 @@ def _lines(summary: dict[str, Any], shuffle: bool) -> list[tuple[str, str]]:
     for heading, key in ("No label", "unlabelled_samples"), ("Prompt cut", "parted_samples"):
         if summary[key]:
             training.append((heading, about + count(key, "sample") + example(key)))
-    order = "shuffled" if shuffle else "in order"
+    order = "shuffled" if stream.shuffle else "in order"
+    steps = f"{summary['steps_per_rank']:,}"
+    if stream.budget is None:
+        steps += f" ({count('rows_per_rank', 'row')})"
     read = f"{size(summary['bytes_read_per_rank'])} of {size(summary['dataset_bytes'])}"
     return [
         ("Data", count("samples", "sample") + tokens),
-        ("Rows", f"{summary['rows']:,}, {order}, in {count('lanes', 'lane')}"),
-        ("Steps a rank", f"{summary['steps_per_rank']:,} ({count('rows_per_rank', 'row')})"),
-        *([] if summary["fill"] is None else [("Fill", f"{summary['fill']:.2%}")]),
+        (
+            "Rows" if stream.budget is None else "Batches",
+            f"{summary['rows']:,}, {order}, in {count('lanes', 'lane')}",
+        ),
+        ("Steps a rank", steps),
+        *_waste(summary, stream.balance),
         ("Filler", f"{count('filler_rows', 'row')} in all"),
         ("Read a rank", read),
         ("Memory a rank", f"about {size(summary['memory_per_rank'])}"),
         *((source["source"], _share(source)) for source in summary.get("sources", ())),
+        *_stages(summary, stream.by),
         ("Dropped", "; ".join(dropped) or "nothing"),
         *training,
     ]
+
+
+def _waste(summary: dict[str, Any], is_balanced: bool) -> Iterator[tuple[str, str]]:
+    if summary["padding"] is not None:
+        yield "Padding", f"about {summary['padding']:.1%}"
+    elif summary["fill"] is not None:
+        yield "Fill", f"{summary['fill']:.2%}"
+    if summary["waiting"] is not None and summary["ranks"] > 1:
+        without, balanced = (f"{summary[key]:.1%}" for key in ("waiting", "waiting_balanced"))
+        both = (
+            f"{balanced}, or {without} without" if is_balanced else f"{without}, or {balanced} with"
+        )
+        yield "Waiting", f"{both} --balance (a model of FLOPs)"
+
+
+def _stages(summary: dict[str, Any], unit: str) -> Iterator[tuple[str, str]]:
+    for number, stage in enumerate(summary.get("stages", ()), 1):
+        steps = f"{counted(stage['steps'], 'step')} from step {stage['first_step']:,}"
+        when = steps if stage["steps"] else "has no step"
+        yield f"Stage {number}", f"from {stage['start']:,} {unit}: {when}"
+        for source in stage["sources"] if stage["steps"] else ():
+            yield f"  {source['source']}", _share(source)
 
 
 def _share(source: dict[str, Any]) -> str:

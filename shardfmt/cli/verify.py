@@ -17,5 +17,5 @@ def verify(folder: Folder, split: Split = None, version: Version = None) -> None
     if faults:
         raise typer.Exit(1)
     shards = reader.manifest.shards
-    stored = f"{size(sum(shard.size for shard in shards))} in {counted(len(shards), 'shard')}"
+    stored = f"{size(reader.manifest.stored_size)} in {counted(len(shards), 'shard')}"
     say(f"{reader.store.location} is intact: {counted(len(reader), 'sample')}, {stored}")

@@ -1,6 +1,6 @@
 """Taking Arrow arrays apart and putting them together, without a loop over their values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,14 @@ def ranges(starts: Array, lengths: Array) -> Ints:
     numbers: Ints = (starts - offsets[:-1]).repeat(lengths)
     numbers += np.arange(offsets[-1])
     return numbers
+
+
+def even_cuts(sizes: Ints, target: int) -> list[int]:
+    """Where to cut things of these sizes into groups of about `target`, from 0 to their count."""
+    ends = offsets_of(sizes)
+    groups = max(1, round(ends[-1] / target))
+    cuts = np.unique(np.searchsorted(ends, np.arange(groups + 1) * ends[-1] // groups))
+    return [int(cut) for cut in cuts]
 
 
 def divided(values: Ints, divisor: int) -> tuple[Ints, Ints]:
@@ -162,6 +170,30 @@ def split_union(array: pa.Array) -> tuple[list[pa.Array], Ints]:
     return children, starts[to_numpy(array.type_codes)] + within
 
 
+def split_references(array: pa.Array) -> tuple[Flags, pa.Array]:
+    """Which samples of a column of references hold their value inline, and those values."""
+    lengths, inline = split_list(array.storage.field("inline"))
+    return lengths > 0, inline
+
+
+def join_references(
+    kind: pa.DataType, places: Mapping[str, Array], is_inline: Flags, inline: pa.Array
+) -> pa.Array:
+    """The reverse of `split_references`. The fields that `places` lacks are zero."""
+    *numbers, last = kind.storage_type
+    fields = {
+        f.name: from_numpy(places.get(f.name, np.zeros(len(is_inline), types.numpy_type(f.type))))
+        for f in numbers
+    }
+    fields[last.name] = join_list(last.type, is_inline, inline, None)
+    return pa.ExtensionArray.from_storage(kind, join_struct(fields, len(is_inline)))
+
+
+def byte_lengths(array: pa.Array) -> Ints:
+    """The length of each text or string of bytes; 0 for a null."""
+    return to_numpy(pc.binary_length(array)).astype(np.int64)
+
+
 def nulls_of(array: pa.Array) -> Array | None:
     return null_mask(array) if array.null_count else None
 
@@ -182,7 +214,7 @@ def value_sizes(array: pa.Array) -> Ints:
             return lengths * max(1, int(items.type.bit_width) // 8) + 4
         return np.diff(offsets_of(value_sizes(items))[offsets_of(lengths)]) + 4
     if types.is_text(kind) or types.is_bytes(kind):
-        return to_numpy(pc.binary_length(array)).astype(np.int64) + 4
+        return byte_lengths(array) + 4
     return np.full(len(array), 0 if pt.is_null(kind) else max(1, kind.bit_width // 8), np.int64)
 
 

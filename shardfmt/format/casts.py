@@ -38,6 +38,10 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     source = array.type
     if source == kind:
         return array
+    if types.is_references(kind):
+        return _references(array, kind)
+    if types.is_references(source):
+        raise TypeError("References to large values must be resolved first.")
     if pt.is_null(source):
         return pa.nulls(len(array), kind)
     if pt.is_dictionary(source):
@@ -73,6 +77,16 @@ def json_array(values: list[Any]) -> pa.Array:
     # ASCII, so that even half of a surrogate pair is kept.
     texts = [None if v is None else json.dumps(v, separators=(",", ":")) for v in values]
     return pa.ExtensionArray.from_storage(types.JSON, pa.array(texts, pa.large_string()))
+
+
+def _references(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """References with their inline values converted, or plain values as inline ones."""
+    is_inline, inline, places = np.ones(len(array), bool), array, {}
+    if types.is_references(array.type):
+        is_inline, inline = arrays.split_references(array)
+        fields = arrays.split_struct(array.storage)
+        places = {name: arrays.to_numpy(each) for name, each in fields.items() if name != "inline"}
+    return arrays.join_references(kind, places, is_inline, conform(inline, types.referenced(kind)))
 
 
 def _tensors(array: pa.Array) -> pa.Array:

@@ -1,12 +1,17 @@
 """One manifest from several, for parts, appending and merging. No shard is read."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from shardfmt.errors import InputError, UsageError
 from shardfmt.format import types
 from shardfmt.format.manifest import (
+    Declared,
+    Earlier,
     ListColumn,
     Manifest,
     Shard,
@@ -18,7 +23,7 @@ from shardfmt.format.manifest import (
 
 
 def combine(manifests: Mapping[str, Manifest]) -> Manifest:
-    """Their samples end to end. The keys name them in errors."""
+    """One manifest with the samples of all these, end to end. Errors call them by their keys."""
     pieces, kind = list(manifests.values()), pa.struct([])
     filled = {place: piece for place, piece in manifests.items() if piece.shards}
     for place, piece in (filled or manifests).items():  # An empty piece's types show nothing.
@@ -27,17 +32,52 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
     schema = logical_schema(kind, shards)
     encoded = schema.serialize().to_pybytes()
     lists = [field.name for field in schema if types.is_number_list(field.type)]
-    first = pieces[0].made_with
     return Manifest(
+        # Old shards alone keep their format, and so the batches that go with their fingerprint.
+        format=max(piece.format for piece in (filled or manifests).values()),
         fingerprint=fingerprint(encoded, shards),
         schema=encoded,
         tokenizer=common_tokenizer(manifests),
-        made_with={k: v for k, v in first.items() if all(p.made_with.get(k) == v for p in pieces)},
+        declared=common_declared(manifests),
+        made_with=common_made_with(pieces),
         lists={name: _list_column(name, pieces) for name in lists},
         runs=[name for piece in pieces for name in piece.runs],
+        blocks=[file for piece in pieces for file in piece.blocks],
         lengths=[part for piece in pieces for part in piece.lengths],
+        earlier=pieces[0].earlier if len(pieces) == 1 else [],
         shards=shards,
     )
+
+
+def with_earlier(whole: Manifest, base: Manifest) -> Manifest:
+    """`whole`, with a note that it is `base` and then further shards."""
+    schema = None if base.schema == whole.schema else base.schema
+    note = Earlier(base.format, base.fingerprint, len(base.shards), base.lists, schema)
+    return msgspec.structs.replace(whole, earlier=[*base.earlier, note])
+
+
+def earlier_manifest(manifest: Manifest, wanted: str) -> Manifest | None:
+    """The version of this fingerprint that `manifest` grew from, if it has a note of one.
+
+    Its files of runs and of block tables are still those of `manifest`, which begin with its own.
+    """
+    schema = manifest.schema
+    for number, note in reversed(list(enumerate(manifest.earlier))):
+        schema, shards = note.schema or schema, manifest.shards[: note.shards]
+        if note.fingerprint == wanted == fingerprint(schema, shards):
+            samples = sum(shard.samples for shard in shards)
+            ends = accumulate(part.samples for part in manifest.lengths)
+            return msgspec.structs.replace(
+                manifest,
+                format=note.format,
+                fingerprint=wanted,
+                schema=schema,
+                lists=note.lists,
+                lengths=manifest.lengths[: sum(end <= samples for end in ends)],
+                earlier=manifest.earlier[:number],
+                shards=shards,
+            )
+    return None
 
 
 def logical_schema(kind: pa.StructType, shards: list[Shard]) -> pa.Schema:
@@ -47,8 +87,17 @@ def logical_schema(kind: pa.StructType, shards: list[Shard]) -> pa.Schema:
     return pa.schema(field for field in joint if field.name != types.ID)
 
 
+def common_made_with(pieces: list[Manifest]) -> dict[str, Any]:
+    """The notes on which they all agree."""
+    first = pieces[0].made_with if pieces else {}
+    return {k: v for k, v in first.items() if all(p.made_with.get(k) == v for p in pieces)}
+
+
 def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:
-    """Data that was tokenised elsewhere names no tokeniser, and is taken on trust."""
+    """The tokeniser that these manifests share.
+
+    Data that was tokenised elsewhere names no tokeniser, and is taken on trust.
+    """
     known = [(place, each.tokenizer) for place, each in manifests.items() if each.tokenizer]
     for place, tokenizer in known[1:]:
         if tokenizer.fingerprint != known[0][1].fingerprint:
@@ -56,7 +105,29 @@ def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:
                 f"{known[0][0]} was tokenised with {known[0][1].name}, but {place} with "
                 f"{tokenizer.name}, which has another vocabulary.\nConvert both with one tokeniser."
             )
-    return known[0][1] if known else None
+    if not known:
+        return None
+    columns = tuple(dict.fromkeys(name for _, each in known for name in each.token_columns))
+    return msgspec.structs.replace(known[0][1], columns=columns if len(columns) > 1 else ())
+
+
+def common_declared(manifests: Mapping[str, Manifest]) -> Declared | None:
+    """The declared end and pad tokens that these manifests share.
+
+    A manifest that declares no end token is taken on trust, and any pad token will do.
+    """
+    declared = [each.declared for each in manifests.values() if each.declared]
+    if not declared:
+        return None
+    ends = [(place, each.eos_id) for place, each in manifests.items() if each.eos_id is not None]
+    for place, end in ends[1:]:
+        if end != ends[0][1]:
+            raise UsageError(
+                f"{ends[0][0]} has the end token {ends[0][1]}, but {place} has {end}.\n"
+                "If both come from one tokeniser, convert them with the same --eos-token."
+            )
+    pads = (each.pad_id for each in declared if each.pad_id is not None)
+    return Declared(ends[0][1] if ends else None, next(pads, None))
 
 
 def _unified(before: pa.StructType, kind: pa.StructType, place: str) -> pa.StructType:

@@ -57,7 +57,7 @@ def from_values(name: str, values: list[Any]) -> pa.Array:
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:
-    """Raises `UnicodeError` for half of a surrogate pair."""
+    """Texts as an Arrow array. Raises `UnicodeError` for half of a surrogate pair."""
     if all(map(str.isascii, texts)):
         return _strings(texts, "".join(texts).encode(), pa.string())
     encoded = list(map(str.encode, texts))

@@ -29,7 +29,10 @@ class Counted(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Conversion(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One call. It holds no time and no path, so that equal input gives equal manifests."""
+    """What a manifest notes of one call of `convert`.
+
+    It holds no time and no path, so that equal input gives equal manifests.
+    """
 
     settings: dict[str, Any]
     """The options that were given, and digests of code and of the input's outline."""
@@ -73,5 +76,5 @@ def appended(base: Manifest, added: Manifest) -> dict[str, Any]:
 
 
 def digests(manifest: Manifest) -> set[str]:
-    """Of the files of bad rows that belong to this version."""
+    """The digests of the files of bad rows that belong to this version."""
     return {digest_of(each.bad_rows) for each in conversions(manifest) if each and each.bad_rows}

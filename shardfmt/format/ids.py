@@ -88,9 +88,16 @@ def _encode_valid(array: pa.Array) -> pa.Array:
 
 
 def _pair(key: str, values: pa.Array) -> list[pa.Array | bytes]:
-    """The parts of a field's encoding. Each join copies them, so long texts go in unjoined."""
+    """The parts of a field's encoding. A join copies them, so texts and tokens go in unjoined."""
     if not values.null_count and len(values) and types.is_text(values.type):
         return [_encode_one(key), *_string_parts(values)]
+    if not values.null_count and len(values) and types.is_list(values.type):
+        lengths, items = arrays.split_list(values)
+        if pt.is_signed_integer(items.type) and not items.null_count:
+            encoded = _packed(ord("i"), arrays.to_numpy(items))
+            offsets = arrays.offsets_of(lengths) * encoded.itemsize
+            lists = arrays.binary(offsets, pa.py_buffer(encoded.view(np.uint8)))
+            return [_encode_one(key), _tagged(ord("l"), lengths), lists]
     return [_filled(_join(_encode_one(key), _encode(values)), b"")]
 
 
@@ -161,15 +168,19 @@ def _sized(tag: bytes, text: str) -> bytes:
 
 
 def _tagged(tags: int | arrays.Array, *columns: arrays.Array) -> pa.Array:
+    packed = _packed(tags, *columns)
+    offsets = np.arange(len(packed) + 1) * packed.itemsize
+    return arrays.binary(offsets, pa.py_buffer(packed.view(np.uint8)))
+
+
+def _packed(tags: int | arrays.Array, *columns: arrays.Array) -> arrays.Array:
     """For each value, a tag byte and then its number in each column as 8 bytes."""
     count = len(columns[0]) if columns else np.size(tags)
     packed = np.empty(count, [("tag", "u1"), *((f"n{n}", "<i8") for n in range(len(columns)))])
     packed["tag"] = tags
     for number, column in enumerate(columns):
         packed[f"n{number}"] = column
-    return arrays.binary(
-        np.arange(count + 1) * packed.itemsize, pa.py_buffer(packed.view(np.uint8))
-    )
+    return packed
 
 
 def _join(*parts: pa.Array | bytes) -> pa.Array:

@@ -10,7 +10,8 @@ USUAL_TOKENS = ("input_ids", "tokens", "token_ids")
 
 LABELS = "labels"
 TARGETS = (LABELS, "label")
-MASKS = (LOSS_MASK, "completion_mask", "assistant_masks", "loss_mask")
+NAMED_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+MASKS = (LOSS_MASK, *NAMED_MASKS)
 PADDING = "attention_mask"
 POSITIONS = "position_ids"
 SEQUENCE_NUMBERS = "seq_idx"

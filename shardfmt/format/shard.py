@@ -1,8 +1,8 @@
-"""The bytes of a shard: zstd frames that together hold one Arrow stream, then an index."""
+"""The bytes of a shard: one Arrow stream, as it is or as a series of zstd frames."""
 
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,32 +11,35 @@ import xxhash
 import zstandard
 
 from shardfmt.format import arrays, types
+from shardfmt.format.block_table import TOKENS as TOKENS
+from shardfmt.format.block_table import counted_columns, record_type
 from shardfmt.format.checksums import checksum
-from shardfmt.format.manifest import Shard
-from shardfmt.format.tables import IndexTable, encode_table
+from shardfmt.format.compression import NONE, RAW_BLOCK_SIZE, WORTHWHILE, Trials, raw_frame
+from shardfmt.format.large import END_OF_STREAM, LargeEncoder
+from shardfmt.format.manifest import FORMAT, Shard
+from shardfmt.format.tables import IndexTable
 
-BLOCK_SIZE = 256 * 1024
+BLOCK_SIZE = 128 * 1024
 RUN_SIZE = 2 * 1024 * 1024
 """Both count bytes before compression, so that no cut depends on the version of zstd."""
 
 MAX_SAMPLE_SIZE = 2**30
 TOO_LARGE = "the record is larger than 1 GiB. Split it into several."
 
-TOKENS = "tokens:"
-"""Starts the name of a column of the run table that counts a list column's items."""
+LARGE = "large:"
+"""Starts the name of a column of the run table that counts the bytes of a column's large values."""
 
-_END_OF_STREAM = struct.pack("<Ii", 0xFFFFFFFF, 0)
-_SKIPPABLE_FRAME = struct.Struct("<II")
-_SKIPPABLE_MAGIC = 0x184D2A50
+ID_SIZE = types.ID_TYPE.byte_width
+MOST_BLOCK_SAMPLES = RAW_BLOCK_SIZE // ID_SIZE
+"""More ids would not lie in one piece."""
+
 # Like zstd's level 3, but with tables that stay in the CPU's cache. On blocks of text, that is a
 # quarter faster, for 1% more bytes.
 _USUAL = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_log=14, min_match=5)
 # At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
 # decodes faster, and still takes a small part of the time that tokenising does.
 _TOKEN_LEVEL = 7
-_WORTHWHILE = 0.88  # Float vectors shrink by about 8%, at several times the cost of writing them.
-_BLOCKS_BETWEEN_TRIES = 63
-_STORED_BLOCK = 2**17
+_QUICK_TO_COPY = 2**16
 
 
 @dataclass
@@ -45,105 +48,162 @@ class EncodedShard:
 
     entry: Shard
     runs: IndexTable
+    blocks: bytes
     lengths: IndexTable
     null_items: set[str]
 
 
-class ShardEncoder:
-    """Turns blocks of one type into the bytes of a shard, which it hands to `write`."""
+@dataclass(frozen=True)
+class Staged:
+    """Samples whose large values have been written, and which wait to become blocks."""
 
-    def __init__(self, kind: pa.StructType, write: Callable[[bytes], None]) -> None:
-        self.kind = kind
-        self.raw_size = 0
-        self._write = write
+    samples: pa.StructArray
+    counts: dict[str, arrays.Ints]
+    """For each column of the run table that counts items or bytes, what each sample adds."""
+
+    def __getitem__(self, rows: slice) -> "Staged":
+        return Staged(self.samples[rows], {name: each[rows] for name, each in self.counts.items()})
+
+    @staticmethod
+    def joined(parts: "list[Staged]") -> "Staged":
+        counts = {name: np.concatenate([p.counts[name] for p in parts]) for name in parts[0].counts}
+        return Staged(arrays.concat([part.samples for part in parts]), counts)
+
+
+class ShardEncoder:
+    """Turns samples of one type into the bytes of a shard, which it hands to `write`.
+
+    `stage` writes the large values of any number of samples. The caller then cuts what is left
+    into blocks, and passes those to `add_block` in order. The type's last field must be the id.
+    """
+
+    def __init__(
+        self,
+        kind: pa.StructType,
+        compression: str,
+        write: Callable[[bytes], None],
+        large: Mapping[str, LargeEncoder],
+    ) -> None:
+        self._compression, self._write, self._large = compression, write, large
         self._usual = zstandard.ZstdCompressor(compression_params=_USUAL)
         self._for_tokens = zstandard.ZstdCompressor(level=_TOKEN_LEVEL)
-        self._schema = pa.schema(kind)
-        self._size = self._blocks_to_skip = 0
+        self._trials = Trials()
+        self._schema = pa.schema(
+            field.with_type(types.stored_references(field.type)) if field.name in large else field
+            for field in kind
+        )
+        self._head = self._schema.serialize().to_pybytes()
+        self._size = self._raw_size = 0
         self._name, self._content = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._blocks: list[dict[str, int]] = []
         self._runs: list[Counter[str]] = []
         self._run, self._run_checksum = Counter[str](), xxhash.xxh3_64()
-        self._lengths: dict[str, list[arrays.Array]] = {
-            field.name: [] for field in kind if _has_lengths(field.type)
+        self._lengths: dict[str, list[arrays.Array]] = {name: [] for name in counted_columns(kind)}
+        self._token_widths = {
+            TOKENS + name: kind[name].type.value_type.byte_width
+            for name in self._lengths
+            if pa.types.is_integer(kind[name].type.value_type)
         }
         self._null_items: set[str] = set()
-        self._add_frame(self._schema.serialize())
+        self._add_message(self._head)
 
-    def add_block(self, samples: pa.StructArray) -> None:
+    @property
+    def raw_size(self) -> int:
+        """The bytes so far before compression, with the large values."""
+        return self._raw_size + sum(each.raw_size for each in self._large.values())
+
+    def stage(self, samples: pa.StructArray) -> Staged:
+        fields, counts = arrays.split_struct(samples), {}
+        for name, parts in self._lengths.items():
+            counts[TOKENS + name], items = arrays.split_list(fields[name])
+            parts.append(counts[TOKENS + name].astype(np.uint32))
+            if items.null_count:
+                self._null_items.add(name)
+        for name, encoder in self._large.items():
+            fields[name], counts[LARGE + name] = encoder.add(fields[name])
+        return Staged(arrays.join_struct(fields, len(samples)), counts)
+
+    def add_block(self, block: Staged) -> None:
         if self._run["raw_size"] >= RUN_SIZE and self._run["samples"]:
             self._end_run()
-        # Not `from_struct_array`: older pyarrow gives a first slice all of its parent's rows.
-        raw = pa.RecordBatch.from_arrays(samples.flatten(), schema=self._schema).serialize()
-        token_bytes = self._add_lengths(samples)
-        compressor = self._for_tokens if token_bytes * 2 > len(raw) else self._usual
-        offset, frame = self._size, self._add_frame(raw, compressor)
+        *columns, ids = block.samples.flatten()
+        # Arrow would write some bytes past a slice's end, and the ids must end the block.
+        id_bytes = ids.buffers()[1].slice(ids.offset * ID_SIZE, len(ids) * ID_SIZE)
+        columns.append(pa.Array.from_buffers(ids.type, len(ids), [None, id_bytes]))
+        raw = self._message(columns)
+        self._content.update(self._message(map(_without_places, columns)) if self._large else raw)
+        counts = {name: int(each.sum()) for name, each in block.counts.items()}
+        stored = raw if self._compression == NONE else self._frames(raw, len(id_bytes), counts)
         self._blocks.append(
             {
-                "offset": offset,
-                "size": len(frame),
+                "offset": self._size,
+                "checksum": checksum(stored),
+                "ids_checksum": checksum(id_bytes),
+                "size": len(stored),
                 "raw_size": len(raw),
-                "samples": len(samples),
-                "checksum": checksum(frame),
+                "samples": len(ids),
+                "run": len(self._runs),
+                **counts,
             }
         )
-        self._run["samples"] += len(samples)
+        self._add_bytes(stored, len(raw))
+        self._run.update(counts, samples=len(ids), blocks=1)
 
     def finish(self) -> EncodedShard:
-        self._add_frame(_END_OF_STREAM)
-        index = encode_table(_table(self._blocks))
-        self._add_bytes(_SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(index)) + index)
+        self._add_message(END_OF_STREAM)
         self._end_run()
+        for encoder in self._large.values():
+            self._content.update(encoder.content.digest())
+        record = record_type(self._head)
+        rows = [tuple(block[name] for name in record.names or ()) for block in self._blocks]
+        blocks, first = np.array(rows, record), 0
+        for run in self._runs:
+            run["blocks_checksum"] = checksum(blocks[first : first + run["blocks"]].tobytes())
+            first += run["blocks"]
         entry = Shard(
             name=self._name.hexdigest(),
             content=self._content.hexdigest(),
             size=self._size,
             samples=sum(run["samples"] for run in self._runs),
             runs=len(self._runs),
-            schema=self._schema.serialize().to_pybytes(),
-            index_size=len(index),
-            index_checksum=checksum(index),
+            schema=self._head,
+            index_size=blocks.nbytes,
+            index_checksum=checksum(blocks.tobytes()),
+            format=FORMAT,
+            compression=self._compression,
+            large={name: encoder.finish() for name, encoder in self._large.items()},
         )
+        runs = {key: np.array([run[key] for run in self._runs], np.uint64) for key in self._runs[0]}
         lengths = {name: np.concatenate(parts) for name, parts in self._lengths.items()}
-        return EncodedShard(entry, _table(list(map(dict, self._runs))), lengths, self._null_items)
+        return EncodedShard(entry, runs, blocks.tobytes(), lengths, self._null_items)
 
-    def _add_lengths(self, samples: pa.StructArray) -> int:
-        """Note the lengths of a block's lists, and return the bytes in those of integers."""
-        token_bytes = 0
-        for name, parts in self._lengths.items():
-            lengths, items = arrays.split_list(samples.field(name))
-            parts.append(lengths.astype(np.uint32))
-            self._run[TOKENS + name] += len(items)
-            if items.null_count:
-                self._null_items.add(name)
-            if pa.types.is_integer(items.type):
-                token_bytes += len(items) * items.type.byte_width
-        return token_bytes
+    def _message(self, columns: "list[pa.Array] | map[pa.Array]") -> pa.Buffer:
+        # Not `from_struct_array`: older pyarrow gives a first slice all of its parent's rows.
+        return pa.RecordBatch.from_arrays(list(columns), schema=self._schema).serialize()
 
-    def _compress(self, raw: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
-        """A block that hardly shrinks is taken as a sign that the next ones will not either."""
-        if self._blocks_to_skip:
-            self._blocks_to_skip -= 1
-            return _stored_frame(raw)
-        frame = compressor.compress(raw)
-        if len(frame) > _WORTHWHILE * len(raw) > _STORED_BLOCK:
-            self._blocks_to_skip = _BLOCKS_BETWEEN_TRIES
-        return frame
+    def _frames(self, raw: pa.Buffer, ids_size: int, counts: Mapping[str, int]) -> bytes:
+        """A block under zstd. Its ids are left as they are, so that they can be read alone."""
+        view = memoryview(raw).cast("B")
+        body, ids = view[:-ids_size], raw_frame(view[-ids_size:])
+        if not self._trials.should_try(len(raw)):
+            return b"".join([*raw_frame(body), *ids])
+        token_bytes = sum(counts[name] * width for name, width in self._token_widths.items())
+        compressor = self._for_tokens if token_bytes * 2 > len(raw) else self._usual
+        frames = b"".join([compressor.compress(body), *ids])
+        self._trials.note(len(raw), len(frames))
+        return frames
 
-    def _add_frame(self, raw: bytes, compressor: zstandard.ZstdCompressor | None = None) -> bytes:
-        frame = self._compress(raw, compressor) if compressor else self._usual.compress(raw)
+    def _add_message(self, raw: bytes) -> None:
         self._content.update(raw)
-        self._run["raw_size"] += len(raw)
-        self.raw_size += len(raw)
-        self._add_bytes(frame)
-        return frame
+        self._add_bytes(raw if self._compression == NONE else self._usual.compress(raw), len(raw))
 
-    def _add_bytes(self, data: bytes) -> None:
+    def _add_bytes(self, data: bytes, raw_size: int) -> None:
         self._write(data)
         self._name.update(data)
         self._run_checksum.update(data)
-        self._run["size"] += len(data)
+        self._run.update(size=len(data), raw_size=raw_size)
         self._size += len(data)
+        self._raw_size += raw_size
 
     def _end_run(self) -> None:
         self._content.update(struct.pack("<q", self._run["raw_size"]))
@@ -152,8 +212,16 @@ class ShardEncoder:
         self._run, self._run_checksum = Counter(), xxhash.xxh3_64()
 
 
-def decode(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
-    """The blocks of a run or of one block. `schema` is the shard's, unless `data` starts with it.
+def _without_places(column: pa.Array) -> pa.Array:
+    """A column as the fingerprint sees it. Where a large value lies depends on compression."""
+    if not types.is_references(column.type):
+        return column
+    is_inline, inline = arrays.split_references(column)
+    return arrays.join_references(column.type, {}, is_inline, inline)
+
+
+def decode_zstd(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
+    """The blocks in some zstd frames. `schema` is the shard's, unless `data` starts with it.
 
     It takes few calls into Arrow, since each hands the GIL to the training loop and back.
     """
@@ -162,34 +230,27 @@ def decode(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
     return table
 
 
+def decode_uncompressed(data: bytes, schema: pa.Schema) -> pa.Table:
+    """The blocks in some bytes of an uncompressed shard. They share the memory of `data`."""
+    messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(data))
+    blocks = [pa.ipc.read_record_batch(each, schema) for each in messages if each.type != "schema"]
+    table = pa.Table.from_batches(blocks, schema)
+    table.validate()
+    return table
+
+
 def _decompressed(data: bytes, raw_size: int, head: bytes) -> pa.Buffer:
-    if len(data) < _WORTHWHILE * raw_size:
-        data = _stored_frame(head) + data if head else data
+    if len(data) < max(_QUICK_TO_COPY, WORTHWHILE * raw_size):
+        data = b"".join([*raw_frame(head), data]) if head else data
         return pa.decompress(data, len(head) + raw_size, codec="zstd")
     # Copying such data behind its head would take as long as decompressing it.
     raw = pa.allocate_buffer(len(head) + raw_size)
     view = memoryview(raw).cast("B")
     view[: len(head)] = head
     frames = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-    if frames.readinto(view[len(head) :]) != raw_size or frames.read(1):
+    filled = len(head)
+    while filled < len(view) and (size := frames.readinto(view[filled:])):
+        filled += size
+    if filled != len(view) or frames.read(1):
         raise ValueError("it does not have the size that its index says")
     return raw
-
-
-def _stored_frame(raw: bytes) -> bytes:
-    """A zstd frame of raw blocks (RFC 8878): a 128 KiB window, and the content size in 8 bytes."""
-    view = memoryview(raw)
-    parts: list[bytes | memoryview] = [struct.pack("<IBBQ", 0xFD2FB528, 0xC0, 0x38, len(view))]
-    for start in range(0, len(view), _STORED_BLOCK):
-        block, is_last = view[start : start + _STORED_BLOCK], start + _STORED_BLOCK >= len(view)
-        parts += (len(block) << 3 | is_last).to_bytes(3, "little"), block
-    return b"".join(parts)
-
-
-def _has_lengths(kind: pa.DataType) -> bool:
-    # A list of nulls may turn out to be a list of numbers in another shard.
-    return types.is_list(kind) and (types.is_number_list(kind) or kind.value_type == pa.null())
-
-
-def _table(rows: list[dict[str, int]]) -> IndexTable:
-    return {name: np.array([row[name] for row in rows], np.uint64) for name in rows[0]}

@@ -20,6 +20,8 @@ def column_values(array: pa.Array) -> list[Any]:
 
 def to_python(array: pa.Array) -> list[Any]:
     kind = array.type
+    if types.is_references(kind):
+        raise TypeError("References to large values must be resolved first.")
     if types.is_json(kind):
         return [None if text is None else json.loads(text) for text in to_python(array.storage)]
     if types.is_tensor(kind):

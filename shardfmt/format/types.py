@@ -40,6 +40,37 @@ def is_json(kind: pa.DataType) -> bool:
     return _is_ours(kind) and kind.type_name == "json"
 
 
+def stored_references(value: pa.DataType) -> pa.DataType:
+    """A column whose large values lie apart, as a block holds it.
+
+    For each sample it has a place in the file of large values, or else the value itself, as the
+    one item of `inline`.
+    """
+    return pa.opaque(pa.struct(_reference_fields(value)), "references", "shardfmt")
+
+
+def references(value: pa.DataType) -> pa.DataType:
+    """The type of a column of references once it is read.
+
+    Unlike `stored_references`, it names each value's `shard`, so that blocks can be joined.
+    """
+    storage = pa.struct({"shard": pa.uint32(), **_reference_fields(value)})
+    return pa.opaque(storage, "references", "shardfmt")
+
+
+def is_references(kind: pa.DataType) -> bool:
+    return _is_ours(kind) and kind.type_name == "references"
+
+
+def referenced(kind: pa.DataType) -> pa.DataType:
+    """The type of a column's values, whether it holds references or not."""
+    return kind.storage_type["inline"].type.value_type if is_references(kind) else kind
+
+
+def without_references(kind: pa.StructType) -> pa.StructType:
+    return pa.struct(field.with_type(referenced(field.type)) for field in kind)
+
+
 def tensor_item(kind: pa.DataType) -> pa.DataType:
     return kind.storage_type["data"].type.value_type
 
@@ -182,6 +213,11 @@ def too_many_columns() -> str:
         f"the records have more than {MAX_FIELDS:,} different keys. "
         "Move the keys that vary into one nested object."
     )
+
+
+def _reference_fields(value: pa.DataType) -> dict[str, pa.DataType]:
+    numbers = dict.fromkeys(["offset", "size", "checksum"], pa.uint64())
+    return {**numbers, "raw_size": pa.uint32(), "bare": pa.bool_(), "inline": pa.list_(value)}
 
 
 def _unify_flat(a: pa.DataType, b: pa.DataType, exact: bool) -> pa.DataType:

@@ -92,7 +92,7 @@ def read_sealed(store: Store, name: str) -> Manifest | None:
 
 
 def version_name(version: str | int) -> str:
-    """From a user's argument. The number 3 and the text "3" are the same name."""
+    """Check a user's `version`. The number 3 and the text "3" are the same name."""
     name = version if isinstance(version, str) else str(options.whole("version", version, 0))
     if not (name and name.isprintable() and len(name) <= 200):
         raise UsageError(f"A version's name must be 1 to 200 printable characters, not {name!r}.")

@@ -2,13 +2,15 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from shardfmt.errors import UsageError
+from shardfmt.integrations.changes import Changes
 from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
 from shardfmt.models.bounds import keep_samples_apart
 from shardfmt.plan.cluster import Share
+from shardfmt.read.dataset import Dataset
 from shardfmt.torch.dataset import RankDataset
 
 
@@ -19,13 +21,25 @@ class AccelerateLoader(PreparedLoader):
     processes. The Hugging Face models that the accelerator has prepared get the bounds of packed
     samples. Each whole pass moves to the next epoch.
 
+    It puts each batch on the device, and has `accelerator.accumulate` end a step with the epoch's
+    last batch. The models' hooks last as long as the loader.
+
     Args:
         resumes: Pass False for an evaluation set, to keep its place out of the checkpoints.
+        allow_changes: With `earlier`, the options by which `load_state` loads the place. See
+            `StreamingDataLoader.load_state_dict`.
         **loader_options: Those of `StreamingDataLoader`.
     """
 
     def __init__(
-        self, accelerator: Any, dataset: RankDataset, *, resumes: bool = True, **loader_options: Any
+        self,
+        accelerator: Any,
+        dataset: RankDataset,
+        *,
+        resumes: bool = True,
+        allow_changes: bool = False,
+        earlier: Iterable[Dataset] = (),
+        **loader_options: Any,
     ) -> None:
         if not isinstance(dataset, RankDataset):
             raise UsageError(
@@ -34,6 +48,7 @@ class AccelerateLoader(PreparedLoader):
         super().__init__(accelerator, for_accelerator(dataset, accelerator), **loader_options)
         self._stepped = self._position
         """The place after the last batch whose gradient has reached the weights."""
+        self._changes = Changes(allow_changes=allow_changes, earlier=earlier)
         self._hooked: weakref.WeakSet[Any] = weakref.WeakSet()
         if resumes:
             accelerator.register_for_checkpointing(self)
@@ -54,15 +69,35 @@ class AccelerateLoader(PreparedLoader):
         """
         return self._saved(self._position if self._accelerator.sync_gradients else self._stepped)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the epoch that `state` was saved in."""
-        self._load(state)
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],
+        *,
+        allow_changes: bool = False,
+        earlier: Iterable[Dataset] = (),
+    ) -> None:
+        """Resume from a state. Options that are left out are as the loader was made."""
+        changes = Changes(
+            allow_changes=allow_changes or self._changes["allow_changes"],
+            earlier=earlier or self._changes["earlier"],
+        )
+        self._load(state, changes)
         self._stepped = self._position
         # Accelerate restores its count of accumulated batches, but not on ranks that are new.
         self._accelerator.step = 0
 
+    def skip(self, steps: int) -> None:
+        """Pass over the next batches without reading them, as in `StreamingDataLoader`."""
+        self._loader.skip(steps)
+
+    def samples_at(
+        self, step: int, *, rank: int | None = None, earlier: Iterable[Dataset] = ()
+    ) -> list[dict[str, Any]]:
+        """The samples in a step, as in `StreamingDataLoader`. A step is always one batch."""
+        return self._loader.samples_at(step, rank=rank, earlier=earlier or self._changes["earlier"])
+
     def __len__(self) -> int:
-        """The batches in a whole epoch, on every rank."""
+        """The batches in a whole epoch, or in the whole run by steps, on every rank."""
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
@@ -84,7 +119,7 @@ class AccelerateLoader(PreparedLoader):
 
     @property
     def remainder(self) -> int:  # type: ignore[override]
-        """Accelerate's `gather_for_metrics` asks for this in an epoch's last batch."""
+        """Always 0. `gather_for_metrics` asks for it, and gets a warning if there is filler."""
         share, turns = self._step or (None, ())
         if share and len(turns) < share.deal.ranks * self._rows:
             warnings.warn(

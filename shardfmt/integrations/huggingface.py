@@ -1,12 +1,14 @@
-"""`TrainerMixin`: the way into Hugging Face's Trainer, and into TRL's SFTTrainer."""
+"""`TrainerMixin`: the way into Hugging Face's Trainer, and into TRL's trainers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardfmt.errors import UsageError
+from shardfmt.integrations.changes import Changes
 from shardfmt.integrations.trainer_loader import TrainerLoader
 from shardfmt.models.bounds import keep_samples_apart
 from shardfmt.models.releases import release_of, spelled
+from shardfmt.read.dataset import Dataset
 from shardfmt.torch.dataset import RankDataset
 
 if TYPE_CHECKING:
@@ -22,14 +24,16 @@ _ARGUMENTS = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
-    """Lets Trainer and SFTTrainer take a `StreamingDataset` for training and evaluation.
+    """A base class that lets Trainer and TRL's trainers take a `StreamingDataset`.
 
         class Trainer(shardfmt.TrainerMixin, transformers.Trainer): ...
 
     Each checkpoint holds the stream's place, and resumes there on any number of processes, with
     any batch size. The model gets the bounds of packed samples, whatever its attention kernel.
-    The batch sizes and the workers are those of the trainer's arguments. Other datasets are left
-    to the trainer.
+    The workers are those of the trainer's arguments, and so are the batch sizes, except under a
+    `Budget`. Other datasets are left to the trainer.
+
+    The `train_dataloader` that callbacks are given has a place of its own, so they may read it.
     """
 
     train_dataset: Any
@@ -59,7 +63,15 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
         self._default_collator = None if given.get("data_collator") else self.data_collator
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self,
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        allow_changes: bool = False,
+        earlier: Iterable[Dataset] = (),
+        **kwargs: Any,
+    ) -> Any:
+        """Train as Trainer does. The added options are `StreamingDataLoader.load_state_dict`'s."""
         if not isinstance(self.train_dataset, RankDataset):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         from transformers.trainer_utils import get_last_checkpoint
@@ -70,7 +82,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         checkpoint = resume_from_checkpoint or None
         if checkpoint is True:  # If there is none, Trainer says so.
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        run = self._shardfmt_run = TrainerRun(self.args, checkpoint, self.callback_handler)
+        changes = Changes(allow_changes=allow_changes, earlier=earlier)
+        run = self._shardfmt_run = TrainerRun(self.args, checkpoint, changes, self.callback_handler)
         trainer_state.add_callback(self, run)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -129,16 +142,20 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         # Each real row counts with its batch's loss, so that must be a mean over its batch alone.
         averages = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False
+        batch_size = self.args.per_device_eval_batch_size
+        if dataloader._dataset._pipeline.budget is not None:  # Trainer repeats each loss by it.
+            self.args.per_device_eval_batch_size = 1
         self.gather_function = dataloader.gather
         try:
             with keep_samples_apart(self.model, dataloader._layout):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.args.average_tokens_across_devices = averages
+            self.args.per_device_eval_batch_size = batch_size
             self.gather_function = self.accelerator.gather_for_metrics
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL's tokenising and packing, which a layout's rows are past."""
+        """Skip TRL's tokenising and packing for a stream, whose layout has done both."""
         if isinstance(_streams(dataset), RankDataset):
             return dataset
         return super()._prepare_dataset(dataset, *args, **kwargs)
@@ -151,13 +168,18 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
                 return dataset
             from shardfmt.integrations.trl import TrlStandIn
 
-            return TrlStandIn(dataset)
+            return TrlStandIn(dataset, self)
 
         return _each_dataset(stand_in, argument)
 
     def _streaming_loader(
         self, dataset: RankDataset, batch_size: int, is_training: bool
     ) -> TrainerLoader:
+        if self._is_trl:
+            from shardfmt.integrations.trl_loaders import own_loader
+
+            if (loader := own_loader(self, dataset, batch_size, is_training)) is not None:
+                return loader
         # A layout's batches are whole. The trainer's own choice of collator could only spoil them.
         is_whole = dataset._pipeline.layout and self.data_collator is self._default_collator
         collator = None if is_whole else self.data_collator
@@ -167,7 +189,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
 
 def _streams(argument: Any) -> Any:
-    """With each dataset in the place of its stand-in for TRL."""
+    """The argument, with each of TRL's stand-ins replaced by its `StreamingDataset`."""
     return _each_dataset(lambda each: getattr(each, "_shardfmt_stream", each), argument)
 
 

@@ -6,15 +6,21 @@ which are wrong in three cases. The callback corrects them:
 - A run that stops in mid-epoch, as by `max_steps`, counts that epoch as finished.
 - On another number of processes, the batches done and the batches left no longer make an epoch.
 - Batches whose gradients have only been accumulated count as done, though no checkpoint holds them.
+
+To Lightning, a run by steps is one epoch that is never finished, since it may be made longer.
 """
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 from shardfmt.errors import UsageError
+from shardfmt.integrations.changes import Changes
 from shardfmt.models.bounds import keep_samples_apart
+from shardfmt.plan.history import Position
+from shardfmt.read.dataset import Dataset
 from shardfmt.torch.attention import has_bounds
 from shardfmt.torch.loader import BatchLoader
 from shardfmt.torch.ranks import Ranks
@@ -27,7 +33,7 @@ _BATCHES = "epoch_loop.batch_progress"
 class _Callback:
     """Becomes a `Callback` of whichever of Lightning's two packages the program has imported."""
 
-    def __new__(cls) -> Any:
+    def __new__(cls, **options: Any) -> Any:
         bases = tuple(sys.modules[name].Callback for name in _PACKAGES if name in sys.modules)
         if not bases:
             raise UsageError(f"Import lightning before you make a {cls.__name__}.")
@@ -61,11 +67,10 @@ class ResumingCallback(_Callback):
         if (loader := _training_loader(trainer)) is None:
             return
         loop, begun_at = trainer.fit_loop, loader._cursor.start
-        # Lightning forgets this if `estimated_stepping_batches` has had the loader set up early.
-        loop._load_combined_loader_states()
-        if loader._cursor.epoch < trainer.current_epoch:  # Between epochs, it loads no state.
+        self._load(loop, loader)
+        if loader._cursor.epoch < trainer.current_epoch:
             loader._cursor.set_epoch(trainer.current_epoch)
-        if loader._cursor.start != begun_at:  # It has begun a pass already.
+        if loader._cursor.start is not begun_at:  # It has begun a pass already.
             iter(loop._data_fetcher)
         progress, done = loop.epoch_loop.batch_progress, 0
         if loop.restarting and progress.current.ready:
@@ -76,7 +81,20 @@ class ResumingCallback(_Callback):
         self._note_step(trainer, done)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        loader = _training_loader(trainer)
+        # With `reload_dataloaders_every_n_epochs`, this may be a new loader.
+        if _goes_by_steps(loader) and self._stepped and loader._cursor.start == Position():
+            loader.load_state_dict(self._stepped[0])
         self._note_step(trainer, 0)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if _is_over(_training_loader(trainer)):  # Or Lightning would go through empty epochs.
+            trainer.should_stop = True
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Each validation by steps gets the same batches."""
+        for loader in filter(_goes_by_steps, _flattened(trainer.val_dataloaders)):
+            loader._cursor.load(Position())
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -88,7 +106,8 @@ class ResumingCallback(_Callback):
         loop = checkpoint["loops"]["fit_loop"]
         batches = loop[_BATCHES]
         ready, processed = batches["current"]["ready"], batches["current"]["processed"]
-        if self._stepped and not (ready == processed and _ends_step(trainer, ready)):
+        is_settled = ready == processed and _ends_step(trainer, ready)
+        if self._stepped and (not is_settled or _is_over(_training_loader(trainer))):
             state, done = self._stepped
             loop["state_dict"]["combined_loader"] = [state]
             batches["total"] = dict.fromkeys(_STAGES, batches["total"]["ready"] - (ready - done))
@@ -98,22 +117,44 @@ class ResumingCallback(_Callback):
         elif self._stepped and not loop["state_dict"].get("combined_loader"):
             loop["state_dict"]["combined_loader"] = [self._stepped[0]]  # `validate` has dropped it.
 
+    def _load(self, loop: Any, loader: BatchLoader) -> None:
+        """Load the checkpoint's state where Lightning has not."""
+        # It forgets to if `estimated_stepping_batches` has had the loader set up early.
+        loop._load_combined_loader_states()
+        # Between epochs it does not mean to, and the next epoch may then have any data.
+        states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+        for state in states:
+            with suppress(*([] if _goes_by_steps(loader) else [UsageError])):
+                loader.load_state_dict(state)
+
     def _note_step(self, trainer: Any, batches: int) -> None:
         loader = _training_loader(trainer)
         self._stepped = None if loader is None else (loader.state_dict(), batches)
 
 
 class LightningCallback(ResumingCallback):
-    """Makes Lightning resume a `StreamingDataLoader` exactly, on any number of processes.
+    """A callback that makes Lightning resume a `StreamingDataLoader` exactly, on any cluster.
 
         lightning.Trainer(callbacks=[shardfmt.LightningCallback()])
 
     It also hands the bounds of packed samples to the Hugging Face models inside the module.
+    Its options are those of `StreamingDataLoader.load_state_dict`, for the checkpoint's state.
+
+    A validation set that goes by steps gives the same batches each time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, allow_changes: bool = False, earlier: Iterable[Dataset] = ()) -> None:
         super().__init__()
+        self._changes = Changes(allow_changes=allow_changes, earlier=earlier)
+        self._withheld: list[dict[str, Any]] = []
+        """The checkpoint's state, which Lightning would load without the options."""
         self._hooks: ExitStack | None = None
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        if loop and trainer.state.fn == "fit" and any(self._changes.values()):
+            self._withheld = loop["state_dict"].pop("combined_loader", [])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _check_loader(trainer)
@@ -121,6 +162,7 @@ class LightningCallback(ResumingCallback):
         self._hook(pl_module, trainer.train_dataloader)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_validation_start(trainer, pl_module)
         self._hook(pl_module, trainer.val_dataloaders)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
@@ -134,6 +176,11 @@ class LightningCallback(ResumingCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._unhook()
+
+    def _load(self, loop: Any, loader: BatchLoader) -> None:
+        super()._load(loop, loader)
+        while self._withheld:
+            loader.load_state_dict(self._withheld.pop(), **self._changes)
 
     def _hook(self, module: Any, loaders: Any) -> None:
         for loader in _flattened(loaders):
@@ -182,6 +229,15 @@ def _batches_done(trainer: Any, loader: BatchLoader, progress: Any) -> int:
     if whole < len(loader):  # limit_train_batches
         left = min(left, max(1, whole - progress.current.ready))
     return whole - left
+
+
+def _goes_by_steps(loader: Any) -> TypeGuard[BatchLoader]:
+    return isinstance(loader, BatchLoader) and loader._dataset._pipeline.steps is not None
+
+
+def _is_over(loader: BatchLoader | None) -> bool:
+    """Whether a run by steps has had its last batch."""
+    return _goes_by_steps(loader) and not loader._dataset._share(loader._cursor.start).deal.steps
 
 
 def _ends_step(trainer: Any, batches: int) -> bool:

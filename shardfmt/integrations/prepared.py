@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardfmt.batch.cursor import Cursor
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Ints
+from shardfmt.integrations.changes import Changes
 from shardfmt.models.collator_check import checked_collator
-from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
+from shardfmt.plan.history import Position
 from shardfmt.plan.layouts import Layout
-from shardfmt.plan.state import Position
 from shardfmt.torch.attention import MEANT_TO_MIX, has_bounds
 from shardfmt.torch.dataset import RankDataset
 from shardfmt.torch.loader import BatchLoader
@@ -24,9 +23,10 @@ from shardfmt.torch.ranks import Ranks
 
 
 class PreparedLoader:
-    """Yields a rank's batches on its device, and tells Accelerate which one is an epoch's last.
+    """The base of the loaders for Accelerate and Trainer, which yield batches on the device.
 
-    It is no `DataLoader`, so Accelerate does not share its batches out a second time.
+    It tells Accelerate which batch is an epoch's last. It is no `DataLoader`, so Accelerate does
+    not share its batches out a second time.
     """
 
     # Accelerate reads these two from the loader that is running.
@@ -48,14 +48,15 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         from accelerate.utils import send_to_device
 
-        accelerator, share = self._accelerator, self._dataset._share(self._cursor.start)
+        accelerator, share = self._accelerator, None
         interrupted = self._pass_state() if self._open_passes else None
         self.end_of_dataloader = False
         self._open_passes += 1
         accelerator.gradient_state._add_dataloader(self)
         try:
             with closing(self._loader.__iter__()) as batches:
-                for step, batch in enumerate(batches):
+                for batch in batches:
+                    share, step = batches.latest
                     self._note_step(share, step)
                     batch = self._finished(batch)
                     yield send_to_device(batch, accelerator.device, accelerator.non_blocking)
@@ -77,6 +78,8 @@ class PreparedLoader:
 
         if self._step is None:
             raise UsageError("gather joins the results of a batch. Call it inside the loop.")
+        if self._dataset._pipeline.budget is not None:
+            return recursively_apply(self._gather_uneven, tensors)
         share, turns = self._step
         size, ranks = share.deal.batch_size, share.deal.ranks
         replicas = max(1, self._accelerator.num_processes // ranks)
@@ -95,11 +98,25 @@ class PreparedLoader:
 
         return recursively_apply(real_rows, tensors)
 
+    def _gather_uneven(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`gather` under a budget, where no rank knows how many rows the others have."""
+        assert self._step is not None
+        accelerator, (share, turns) = self._accelerator, self._step
+        if tensor.ndim == 0:
+            raise UsageError("gather needs an entry for each row of the batch, not one number.")
+        rows = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        whole = torch.cat([tensor, tensor.new_zeros(max(rows) - len(tensor), *tensor.shape[1:])])
+        parts = accelerator.gather(whole).split(max(rows))
+        replicas = max(1, accelerator.num_processes // share.deal.ranks)
+        # Each real turn is one rank's whole batch.
+        processes = (turns % share.deal.ranks * replicas).tolist()
+        return torch.cat([parts[process][: rows[process]] for process in processes])
+
     def _twin(self) -> "PreparedLoader":
         """A loader of the same batches, whose passes do not move this one."""
         twin = copy.copy(self)
         twin._loader = copy.copy(self._loader)
-        twin._cursor = twin._loader._cursor = Cursor(self._dataset._cursor)
+        twin._cursor = twin._loader._cursor = self._dataset._cursor.follower()
         return twin
 
     def _finished(self, batch: Any) -> Any:
@@ -136,18 +153,24 @@ class PreparedLoader:
 
     def _settled(self, position: Position) -> Position:
         """The same place, but at the next epoch's start if no batch of its own epoch is left."""
-        is_through = position.progress and not self._batches_after(position)
-        return Position(position.epoch + 1) if is_through else position
+        is_begun = position.progress or len(position.history.legs) > 1
+        if self._has_epochs and is_begun and not self._batches_after(position):
+            return position.at_epoch(position.epoch + 1)
+        return position
+
+    @property
+    def _has_epochs(self) -> bool:
+        return self._dataset._pipeline.steps is None
 
     def _batches_after(self, position: Position) -> int:
         """The batches from there to the end of its epoch."""
         return self._dataset._share(position).deal.steps
 
     def _saved(self, position: Position) -> dict[str, Any]:
-        return states.save(self._dataset._pipeline.identity, position)
+        return self._dataset._saved(position)
 
-    def _load(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+    def _load(self, state: Mapping[str, Any], changes: Changes) -> None:
+        self._loader.load_state_dict(state, **changes)
         self._cursor.load(self._position)
 
 
@@ -175,7 +198,7 @@ def for_accelerator(
 
 
 def refuse_split_rows(accelerator: Any, layout: Layout) -> None:
-    """Context parallelism takes the mask from every attention layer."""
+    """Refuse packed rows under context parallelism, which drops every layer's attention mask."""
     parallel = getattr(accelerator, "parallelism_config", None)
     if getattr(parallel, "cp_size", 1) > 1 and has_bounds(layout):
         raise UsageError(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from shardfmt.batch.cursor import Cursor
 from shardfmt.errors import UsageError
 from shardfmt.integrations.autodetect import callers, streams
 from shardfmt.integrations.autodetect.lightning import SamplerEpoch, join_lightning
@@ -14,7 +13,7 @@ from shardfmt.integrations.autodetect.sharing import SampleOrder, calling_loader
 from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.view import MapView
 from shardfmt.models.collator_check import checked_collator
-from shardfmt.plan.state import Position
+from shardfmt.plan.history import Position
 from shardfmt.torch.batches import Collator
 from shardfmt.torch.dataset import RankDataset
 from shardfmt.torch.loader import BatchIterator, BatchLoader
@@ -30,22 +29,24 @@ class StreamingDataset(RankDataset):
         super().set_epoch(epoch)
 
     def as_map(self) -> MapView:
-        """All ranks' rows by number, for Trainer and `accelerator.prepare`, which share them out.
+        """A map-style view of all ranks' rows, for a plain Trainer or `accelerator.prepare`.
 
-        Any sampler gets every sample once. Read in order, each rank streams only its own share.
+        Any sampler gets every sample once. Read in order, each rank streams only its own share. A
+        loader gets each batch padded to its own longest row, while `view[i]` is padded to the
+        longest of all, so that any rows stack.
         """
         return MapView(self)
 
     def as_trl(self) -> Any:
-        """`as_map()` as a `datasets.Dataset`, for `SFTTrainer` with `skip_prepare_dataset`."""
+        """`as_map()` as a `datasets.Dataset`, which TRL's trainers insist on."""
         if importlib.util.find_spec("datasets") is None:
             raise UsageError("as_trl() needs the package datasets. Run: pip install trl")
-        from shardfmt.integrations.trl import TrlDataset
+        from shardfmt.integrations.trl import trl_dataset
 
-        return TrlDataset(self.as_map())
+        return trl_dataset(self)
 
     def __len__(self) -> int:
-        """This rank's rows in every epoch, with filler."""
+        """This rank's rows in every epoch, with filler, or in the whole run by steps."""
         streams.refuse_short_count(self._share(Position()).deal)
         # Trainer asks before each run, and in the main process.
         if callers.is_within(callers.TRAINER) and (loader := calling_loader(self)[0]) is not None:
@@ -55,10 +56,12 @@ class StreamingDataset(RankDataset):
 
     def __iter__(self) -> Iterator[Any]:
         streams.refuse_sharing_again(self._ranks.resolve()[1])
+        if self._pipeline.budget is not None:
+            streams.refuse_batching_again()
         return super().__iter__()
 
     def _order_in(self, loader: Any) -> SampleOrder:
-        """A torch loader with another batch size cuts each of its workers' rows anew."""
+        """The order of rows in a torch loader. Another batch size cuts each worker's rows anew."""
         others = {"processes": callers.trainer().args.world_size}
         if loader.batch_size != self._cluster.batch_size:
             others |= {"trainer's batch size": loader.batch_size, "workers": loader.num_workers}
@@ -88,7 +91,7 @@ class StreamingDataLoader(BatchLoader):
             return dataset
         # Accelerate is building another loader round the dataset, and tells it no epoch.
         borrowed, epoch = copy.copy(dataset), callers.trainers_epoch()
-        borrowed._cursor = Cursor(dataset._cursor)
+        borrowed._cursor = dataset._cursor.follower()
         borrowed._cursor.set_epoch(self._cursor.epoch if epoch is None else epoch)
         return borrowed
 
@@ -97,10 +100,10 @@ class StreamingDataLoader(BatchLoader):
         vars(self)["dataset"] = dataset  # Lightning looks there.
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, on every rank."""
+        """The batches in a whole epoch, or in the whole run by steps, on every rank."""
         # Both trainers ask before each run.
-        order = partial(SampleOrder, self._dataset._share(Position()), {})
-        guard_trainer(self, self._dataset, order)
+        dataset = self._dataset
+        guard_trainer(self, dataset, lambda: SampleOrder(dataset._share(Position()), {}))
         join_lightning(self)
         return super().__len__()
 

@@ -13,7 +13,7 @@ from shardfmt.batch.labels import STARTS
 from shardfmt.errors import UsageError
 from shardfmt.format.label_columns import IGNORE
 from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
-from shardfmt.plan.state import Position
+from shardfmt.plan.history import Position
 from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX, has_bounds
 from shardfmt.torch.dataset import RankDataset
 
@@ -21,7 +21,7 @@ Collator = Callable[[list[Any]], Any]
 
 
 class TrainerLoader(PreparedLoader):
-    """Takes its batch size, its ranks and its workers from a Trainer.
+    """The loader for a Trainer, from which it takes its batch size, its ranks and its workers.
 
     Args:
         collator: None where a layout's batches go to the model as they are.
@@ -40,10 +40,11 @@ class TrainerLoader(PreparedLoader):
     ) -> None:
         args = trainer.args
         self._is_training, self._needs_labels = is_training, needs_labels
-        self._keys = _model_keys(trainer) if args.remove_unused_columns else None
+        self._keys = self._kept_keys(trainer)
         self._is_collated = collator is not None
         tail = "drop" if args.dataloader_drop_last else dataset._cluster.tail
-        cluster = {"batch_size": batch_size, "tail": tail}
+        budget = dataset._pipeline.budget
+        cluster = {"batch_size": 1 if budget else batch_size, "tail": tail}
         super().__init__(
             trainer.accelerator,
             for_accelerator(dataset, trainer.accelerator, trainer.get_tp_size(), **cluster),
@@ -59,6 +60,9 @@ class TrainerLoader(PreparedLoader):
         self._cursor.load(Position())
         self.rows = self._dataset._share(Position()).deal.end
         """The real rows of all ranks in an epoch."""
+        if budget is not None:
+            blend = dataset._pipeline.blend
+            self.rows = blend.total([plan.kept_samples for plan in blend.plans])
         self.whole_epoch = len(self._loader)
         if is_training and not self.whole_epoch:
             raise UsageError(
@@ -70,6 +74,10 @@ class TrainerLoader(PreparedLoader):
         """The batches of the next pass, which are fewer than an epoch's after resuming."""
         return self._batches_after(self._cursor.start)
 
+    def _kept_keys(self, trainer: Any) -> frozenset[str] | None:
+        """The keys of a row that the trainer is to get; None for all."""
+        return _model_keys(trainer) if trainer.args.remove_unused_columns else None
+
     def _finished(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
             if not self._is_collated:
@@ -80,7 +88,16 @@ class TrainerLoader(PreparedLoader):
                     "packed samples would attend to each other. Keep them, or use Pad. "
                     + MEANT_TO_MIX
                 )
+        if self._dataset._pipeline.budget is not None:
+            from transformers.trainer_pt_utils import find_batch_size
+
+            self._budgeted_rows = find_batch_size(batch) or 1
         return self._without_filler(batch)
+
+    def _gather_uneven(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A batch's one loss counts for each of its rows."""
+        is_loss = tensor.shape == (1,)
+        return super()._gather_uneven(tensor.repeat(self._budgeted_rows) if is_loss else tensor)
 
     def _for_model(self, batch: Mapping[str, Any]) -> Any:
         """What Trainer's default collator would make of a layout's rows."""
@@ -92,7 +109,7 @@ class TrainerLoader(PreparedLoader):
         return _only(self._keys, kept)
 
     def _without_filler(self, batch: Any) -> Any:
-        """Filler that no label of -100 marks would move the loss. It comes last in its batch."""
+        """The batch without its filler, unless labels of -100 make that harmless. It comes last."""
         rows, real = self._rows, self._real_rows
         if real == rows or self._dataset._pipeline.filler_is_ignored:
             return batch

@@ -12,16 +12,17 @@ from transformers import TrainerCallback
 
 from shardfmt.errors import UsageError
 from shardfmt.integrations import trainer_state
+from shardfmt.integrations.changes import Changes
 from shardfmt.integrations.trainer_loader import TrainerLoader
 from shardfmt.models.bounds import keep_samples_apart
-from shardfmt.plan.state import Position
+from shardfmt.plan.history import Position
 
 
 class TrainerRun(TrainerCallback):  # type: ignore[misc]
     """Keeps the loader's place in Trainer's state, and Trainer's epoch in step with the loader."""
 
-    def __init__(self, args: Any, checkpoint: str | None, callbacks: Any) -> None:
-        self._checkpoint, self._callbacks = checkpoint, callbacks
+    def __init__(self, args: Any, checkpoint: str | None, changes: Changes, callbacks: Any) -> None:
+        self._checkpoint, self._changes, self._callbacks = checkpoint, changes, callbacks
         self._resumed = None if checkpoint is None else trainer_state.state_in(checkpoint)
         self.ignores_data_skip = args.ignore_data_skip
         """The user's own setting."""
@@ -39,7 +40,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
             done = self._resumed.global_step
             self._resume(loader)
         epoch, left = loader._cursor.epoch, math.ceil(len(loader) / accumulated)
-        if args.max_steps <= 0:  # The run is counted in epochs, which may now take other steps.
+        if not loader._has_epochs:
+            max_steps = _last_step(args, done, left, loader.whole_epoch)
+        elif args.max_steps <= 0:  # The run is counted in epochs, which may now take other steps.
             max_steps = done + max(0, max_steps - ((epoch + 1) * per_epoch - left))
         steps = max_steps - done
         passes = 1 + math.ceil(max(0, steps - left) / per_epoch) if steps > 0 else 0
@@ -59,13 +62,18 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._note_place(state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not control.should_training_stop and not self._loader.end_of_dataloader:
+        loader, cursor = self._loader, self._loader._cursor
+        if loader._has_epochs and not (control.should_training_stop or loader.end_of_dataloader):
             # A callback has ended the epoch early.
-            self._loader._cursor.load(Position(self._loader._cursor.epoch + 1))
+            cursor.load(cursor.position.at_epoch(cursor.epoch + 1))
             self._note_place(state)
 
     def _note_place(self, state: Any) -> None:
-        """Only between optimiser steps: Trainer fetches all batches of a step beforehand."""
+        """Write the loader's place into Trainer's state.
+
+        Call it only between optimiser steps, since Trainer fetches all batches of a step
+        beforehand.
+        """
         loader, position = self._loader, self._loader._position
         trainer_state.write_entry(state, {"state": loader._saved(position)})
         state.epoch = position.epoch + 1 - loader._batches_after(position) / loader.whole_epoch
@@ -73,7 +81,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def _resume(self, loader: TrainerLoader) -> None:
         assert self._resumed is not None
         if self.ignores_data_skip:
-            loader._cursor.load(Position(int(self._resumed.epoch)))
+            loader._cursor.load(Position(int(self._resumed.epoch) if loader._has_epochs else 0))
             return
         entry = trainer_state.read_entry(self._resumed) or {}
         afresh = "To start its epoch afresh, pass TrainingArguments(ignore_data_skip=True)."
@@ -83,6 +91,18 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
                 f"as it was saved, without TrainerMixin. {afresh}"
             )
         try:
-            loader._load(entry["state"])
+            loader._load(entry["state"], self._changes)
         except UsageError as error:
-            raise UsageError(f"{self._checkpoint}: {error} {afresh}") from None
+            where = "Under Trainer, the options of load_state_dict go to trainer.train()."
+            raise UsageError(f"{self._checkpoint}: {error}\n{where} {afresh}") from None
+
+
+def _last_step(args: Any, done: int, left: int, batches: int) -> int:
+    """The step at which a run by steps ends: with its batches, or at `max_steps`."""
+    if args.max_steps > done + left:
+        raise UsageError(
+            f"max_steps is {args.max_steps:,}, but the dataset's steps={batches:,} last for only "
+            f"{done + left:,}. They count batches, and Trainer takes "
+            f"{args.gradient_accumulation_steps} a step. Raise steps, or leave out max_steps."
+        )
+    return int(args.max_steps) if args.max_steps > 0 else done + left

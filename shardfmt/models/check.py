@@ -32,11 +32,17 @@ def check_model(
     prepare: Callable[[Batch], Batch] | None = None,
     **inputs: Any,
 ) -> None:
-    """Raise a `UsageError`, with the cause and a way out, unless packing leaves outputs unchanged.
+    """Check that a model treats packed samples as it treats each sample alone.
 
-    It runs the model on a few short rows, and leaves its mode, its settings and the random state
-    as they were. The model gets `use_cache=False` unless `inputs` say otherwise; if it needs that
-    and is not set up so, there is a warning.
+    A few short samples are run both ways. It raises a `UsageError`, with a fix that it has tried,
+    if a sample's outputs move with its neighbours, if they differ from its outputs alone, or if the
+    mask looks the wrong way. In 16 bits, packed and unpacked outputs may differ by a few percent
+    before it objects. The test for leaks is far sharper, as it compares batches of one shape.
+
+    The model gets the keys that its `forward` takes, and its first output must have a value for
+    each token. Its mode, its settings and the random state are left as they were. It gets
+    `use_cache=False` unless `inputs` say otherwise, with a warning if your loop would need that
+    too.
 
     Args:
         layout: The `Pack` that you train with. Its `attention` and `mask_dtype` matter here.

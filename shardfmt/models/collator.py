@@ -13,11 +13,12 @@ from shardfmt.torch.collate import collate
 
 
 class LMCollator:
-    """Wraps a `DataCollatorForLanguageModeling` for the rows of `Pack` and `Pad`.
+    """A `DataCollatorForLanguageModeling` that is safe for the rows of `Pack` and `Pad`.
 
     Alone, that collator adds an `attention_mask` to packed rows, with which models attend across
-    samples, and it tells padding by token id. Wrapped, it never labels or replaces padding,
-    filler, a sample's first token, or a token whose label was -100.
+    samples. It also tells padding by token id, and so loses an end token that doubles as the pad
+    token. Wrapped, it never labels or replaces padding, filler, a sample's first token, or a token
+    whose label was -100. With `mlm=False`, it keeps the layout's labels.
     """
 
     def __init__(self, collator: Callable[[list[Any]], Mapping[str, Any]]) -> None:

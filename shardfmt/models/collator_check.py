@@ -33,7 +33,9 @@ def object_to(fault: str, is_strict: bool) -> None:
 
 
 class CheckedCollator:
-    """Stands in for a collator, attributes included.
+    """A collator's stand-in, which compares its first batches with the rows that went in.
+
+    It passes on the collator's attributes too.
 
     Args:
         is_strict: Whether it is an error that Trainer strips the bounds of packed samples.

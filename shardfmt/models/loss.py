@@ -13,7 +13,11 @@ from shardfmt.torch.groups import collective_device, process_group
 
 
 def real_mask(batch: Mapping[str, Any]) -> torch.Tensor:
-    """False for filler: one value a row, or under `Pack` one a token, False on padding too."""
+    """A mask that is true for a batch's real data, and false for filler.
+
+    It has one value for each row. Under `Pack` it has one for each token, and is false on padding
+    too. It reads `__index__`, so a layout needs `with_index=True`.
+    """
     if not isinstance(batch, Mapping) or INDEX not in batch:
         raise UsageError(
             f"Filler is told by {INDEX}, which this batch lacks. Pass with_index=True to Pack or "
@@ -25,10 +29,12 @@ def real_mask(batch: Mapping[str, Any]) -> torch.Tensor:
 def global_count(
     labels: torch.Tensor | Iterable[torch.Tensor], *, shift: bool = True, group: Any = None
 ) -> torch.Tensor:
-    """The labels in one optimiser step on all ranks, divided by the number of ranks.
+    """The number of labels in one optimiser step on all ranks, divided by the number of ranks.
 
     Divide each batch's summed loss by it. Once DDP has averaged the ranks' gradients, every label
     of the step then weighs the same. With a process group, this is a collective.
+
+    The mean of the ranks' summed losses is the step's loss.
 
     Args:
         labels: A batch's labels, or a list of them when gradients accumulate. Those that are not

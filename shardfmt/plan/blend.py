@@ -1,33 +1,60 @@
-"""The list of an epoch's rows, drawn from one or more datasets by fixed quotas."""
+"""`Blend`: the rows of one or more datasets, as one list for each epoch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
+from msgspec.structs import replace as changed
 
-from shardfmt.format.arrays import Ints, offsets_of
-from shardfmt.plan.arrangement import Arrangement
-from shardfmt.plan.planner import PassOrder, Plan
-
-_STRETCH = 16
+from shardfmt.plan.changes import with_new_leg
+from shardfmt.plan.course import Course, Known
+from shardfmt.plan.epoch import Epoch
+from shardfmt.plan.history import Data, Leg, Position, Setup, rows_taken
+from shardfmt.plan.planned import Planned
+from shardfmt.plan.recipe import Recipe
 
 
 class Blend:
-    """The rows of every epoch, as a list in which any row can be found by arithmetic.
+    """The rows that a recipe takes from its datasets, for any place in a run.
 
-    Each dataset's plan gives an endless series of passes over it. Each epoch takes the next `quota`
-    rows of that series, so samples are used equally often to within one. A single dataset is the
-    case where the quota is one pass.
+    Every epoch takes a fixed number of rows from each dataset, its quota. So the length of an epoch
+    is constant and any row can be found by arithmetic, but the shares are rounded to whole rows.
+
+    1. Each dataset's `Plan` gives an endless series of passes over it.
+    2. Each epoch takes the next quota of rows from each series, so samples are used equally often,
+       to within one. For a single dataset, the quota is one pass.
+    3. `epoch` returns the list in which those rows are interleaved. A run by steps has one list
+       without an end.
+
+    Args:
+        steps: The length of a run by steps. Its `quotas` then only say which sources it uses.
+        find: Plans a dataset that an earlier recipe used, looking among a position's `earlier` too.
     """
 
-    def __init__(self, plans: Sequence[Plan], quotas: Sequence[int]) -> None:
-        self.plans, self.quotas = list(plans), list(quotas)
-        self.rules, self.order, self.rows = plans[0].rules, plans[0].order, sum(quotas)
-        self.bases = offsets_of(np.array(quotas))
-        """Where each dataset starts if the quotas are put end to end."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        steps: int | None,
+        find: Callable[[Sequence[Any], Setup, Data, int], Planned],
+    ) -> None:
+        self.recipe, self.steps, self._find = recipe, steps, find
+        self.plans = [each.plan for each in recipe.sources]
+        self.rules, self.order = self.plans[0].rules, self.plans[0].order
+        shares = zip(*(weights for _, weights in recipe.schedule), strict=True)
+        self.quotas: list[int] = recipe.quotas or list(map(sum, shares))
+        self._known: Known = {}
 
-    def epoch(self, epoch: int) -> "Epoch":
-        return Epoch(self, epoch)
+    @property
+    def rows(self) -> int:
+        return sum(self.quotas)
+
+    def giving(self, quotas: Sequence[int]) -> "Blend":
+        """A blend with the totals of so many rows from each source, such as a stage's."""
+        other = copy.copy(self)
+        other.quotas = list(quotas)
+        return other
 
     def repeats(self) -> list[float]:
         """The passes over each dataset in an epoch."""
@@ -40,143 +67,61 @@ class Blend:
         """An epoch's total of something that is known for a pass over each dataset."""
         return round(sum(n * amount for n, amount in zip(self.repeats(), of_each, strict=True)))
 
-    def counts_before(self, positions: Ints) -> Iterator[Ints]:
-        """For each dataset, how many of its rows come before each position, but for scrambling.
+    def row_size(self) -> float:
+        """The mean bytes of a row, before compression. A selection's are taken to be the usual."""
+        return self.total([plan.raw_size for plan in self.plans]) / max(1, self.rows)
 
-        The first dataset's rows are spread evenly over the list, the second's over the places that
-        are left, and so on. So the shares hold over any stretch, and so in every lane.
-        """
-        left = self.rows
-        for quota in self.quotas:
-            counts = _scaled(positions, quota, left)
-            yield counts
-            positions, left = positions - counts, left - quota
+    def epoch(self, position: Position | int) -> Epoch:
+        """The list of rows in which a position lies. A number means that epoch, on one lane."""
+        position = self.with_history(Position(position) if isinstance(position, int) else position)
+        legs = position.history.legs
+        return self.course(position.earlier, legs).epoch(len(legs) - 1, position.epoch)
 
-    def numbers(self, positions: Ints) -> Ints:
-        """The row at each position, counted through the quotas end to end."""
-        if len(self.plans) == 1:
-            return positions
-        stretches, which = np.unique(positions // _STRETCH, return_inverse=True)
-        numbers: Ints = self._stretches(stretches)[which, positions % _STRETCH]
-        return numbers
+    def course(self, earlier: Sequence[Any], legs: Sequence[Leg]) -> Course:
+        return Course(legs, partial(self._find, earlier), self._known)
 
-    def positions(self, source: int, start: int, stop: int) -> Ints:
-        """The reverse of `numbers`, for a range of one dataset's rows."""
-        if len(self.plans) == 1:
-            return np.arange(start, stop)
-        left = sum(self.quotas[source:])
-        even = (
-            -_scaled(self.bases[source] - np.arange(start, stop) - 1, left, self.quotas[source]) - 1
+    def with_history(self, position: Position) -> Position:
+        """The position with its legs spelt out, even if it has had only this recipe."""
+        if position.history.legs:
+            return position
+        history = changed(position.history, legs=(self.recipe.first_leg,))
+        return replace(
+            position, epoch=0 if self.recipe.schedule else position.epoch, history=history
         )
-        for quota in reversed(self.quotas[:source]):
-            even, left = _scaled(even, left + quota, left), left + quota
-        stretches = np.unique(even // _STRETCH)
-        numbers = self._stretches(stretches)
-        which, places = np.nonzero((start <= numbers) & (numbers < stop))
-        positions: Ints = stretches[which] * _STRETCH + places
-        return positions
 
-    def _stretches(self, stretches: Ints) -> Ints:
-        """The numbers in some stretches of the list; -1 past its end.
+    def taking_over(self, position: Position, keys: Sequence[int]) -> Position:
+        """Where this recipe starts, after a position under any. `keys` are its sources'."""
+        return with_new_leg(position, self.recipe, keys, partial(self.course, position.earlier))
 
-        Within each, the datasets take their turns in a scrambled order. A regular one could be in
-        step with the ranks, and give one rank nothing but one dataset.
+    def on_cluster(self, position: Position, lanes: int, batch: int) -> Position:
+        """The position for a cluster with this many lanes, and rows in a global batch.
+
+        If the leg's order depends on those and they have changed, a new leg takes over its rows.
         """
-        places = stretches[:, None] * _STRETCH + np.arange(_STRETCH)
-        keys = np.where(places < self.rows, _scrambled(places), 2**63 - 1)
-        even = np.take_along_axis(places, keys.argsort(axis=1, kind="stable"), axis=1)
-        numbers = np.full(places.shape, -1)
-        pairs = zip(self.counts_before(even), self.counts_before(even + 1), strict=True)
-        for base, (before, after) in zip(self.bases, pairs, strict=False):
-            ours = (after > before) & (even < self.rows)
-            in_order = base + before.min(axis=1, keepdims=True) + ours.cumsum(axis=1) - 1
-            numbers[ours] = in_order[ours]
-        return numbers
+        position = self.with_history(position)
+        history, leg = position.history, position.history.legs[-1]
+        order = {
+            "lanes": lanes if leg.goes_by_turns or leg.balance else 1,
+            "batch": batch if leg.per_batch else 1,
+        }
+        has_run = any(stint.leg == len(history.legs) - 1 for stint in history.stints)
+        has_run = bool(position.progress) or (has_run and position.epoch > leg.epoch)
+        if has_run and changed(leg, **order) != leg:
+            position = self.taking_over(position, [source.key for source in leg.sources])
+        *legs, leg = position.history.legs
+        done = rows_taken(position.progress)
+        stages = tuple(
+            changed(stage, start=stage.planned + (done - stage.planned) % batch)
+            if stage.planned > done
+            else stage
+            for stage in leg.stages
+        )
+        legs.append(changed(leg, stages=stages, **order))
+        return replace(position, history=changed(history, legs=tuple(legs)))
 
+    def forget(self) -> None:
+        """Let go of the passes that were worked out for earlier positions."""
+        self._known = {}
 
-@dataclass(frozen=True)
-class Slot:
-    """A window in its place in an epoch."""
-
-    source: int
-    plan: Plan
-    within: PassOrder
-    place: int
-
-    @property
-    def runs(self) -> Ints:
-        return self.within.runs(self.place)
-
-    @property
-    def rows(self) -> int:
-        return int(self.within.starts[self.place + 1] - self.within.starts[self.place])
-
-    def arrange(self, lengths: Ints) -> Arrangement:
-        return self.plan.arrange(self.within, self.place, lengths)
-
-
-class Epoch:
-    """Its slots are numbered dataset by dataset, and within each in the order of their rows."""
-
-    def __init__(self, blend: Blend, epoch: int) -> None:
-        self.blend = blend
-        self._passes: list[tuple[int, PassOrder, int]] = []  # The last is its first row's number.
-        starts = [np.zeros(0, np.int64)]
-        for source, (plan, quota) in enumerate(zip(blend.plans, blend.quotas, strict=True)):
-            first, end = epoch * quota, (epoch + 1) * quota
-            for number in range(first // plan.rows, -(-end // plan.rows)) if quota else ():
-                within, shift = plan.one_pass(number), number * plan.rows - first
-                self._passes.append((source, within, shift))
-                starts.append(blend.bases[source] + (within.starts[:-1] + shift).clip(0, quota))
-        self._starts = np.concatenate([*starts, blend.bases[-1:]])
-        self._first_slots = offsets_of(np.array([len(each) for each in starts[1:]], np.int64))
-
-    def slots(self, positions: Ints) -> Ints:
-        return self.slots_by_number(self.blend.numbers(positions))
-
-    def slots_by_number(self, numbers: Ints) -> Ints:
-        """The slots of rows that are counted from `bases`."""
-        return self._starts.searchsorted(numbers, side="right") - 1
-
-    def slot(self, slot: int) -> Slot:
-        (source, within, _), place = self._find(slot)
-        return Slot(source, self.blend.plans[source], within, place)
-
-    def rows_in(self, slot: int) -> tuple[Ints, Ints]:
-        """Which of a window's rows belong to this epoch, and their positions in it."""
-        (source, within, shift), place = self._find(slot)
-        start, stop = self._starts[slot : slot + 2].tolist()
-        rows = np.arange(start, stop) - self.blend.bases[source] - shift - within.starts[place]
-        return rows, self.blend.positions(source, start, stop)
-
-    def sizes(self, raw: bool) -> Ints:
-        """The bytes of each slot's window; 0 if it has no row in this epoch."""
-        sizes = [np.zeros(0, np.int64)]
-        for source, within, _ in self._passes:
-            metadata = self.blend.plans[source].metadata
-            sizes.append(
-                within.windows.totals(metadata.raw_sizes if raw else metadata.sizes)[within.order]
-            )
-        return np.where(np.diff(self._starts) > 0, np.concatenate(sizes), 0)
-
-    def _find(self, slot: int) -> tuple[tuple[int, PassOrder, int], int]:
-        number = int(self._first_slots.searchsorted(slot, side="right")) - 1
-        return self._passes[number], slot - int(self._first_slots[number])
-
-
-def _scrambled(values: Ints) -> Ints:
-    """A fixed hash of each value: SplitMix64's mixing, without its lowest two bits."""
-    bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return (bits >> np.uint64(2)).astype(np.int64)
-
-
-def _scaled(values: Ints, times: int, over: int) -> Ints:
-    """`values * times // over`, even where the product is beyond 64 bits."""
-    if times in (0, over):
-        return values * bool(times)
-    guess = (values * (times / over)).astype(np.int64)
-    # Both products may wrap around, but their difference is small, and so comes out right.
-    exact: Ints = guess + (values * times - guess * over) // over
-    return exact
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": {}}

@@ -13,9 +13,10 @@ Tail = Literal["pad", "fill", "drop"]
 
 @dataclass(frozen=True)
 class Deal:
-    """The turns from `start` to `stop`. Rank r gets those that leave r when divided by `ranks`.
+    """How the turns from `start` to `stop` are shared among ranks and steps.
 
-    The steps done always hold the first so many turns, so one number says how far they got.
+    Turn t goes to rank `t % ranks`, as cards are dealt. So the finished steps always hold the first
+    turns, and one number says how far all ranks have got.
     """
 
     start: int
@@ -31,7 +32,7 @@ class Deal:
 
     @cached_property
     def rows_per_rank(self) -> int:
-        """With filler."""
+        """The rows that every rank yields, with filler."""
         if self.tail == "pad":
             return -(-(self.stop - self.start) // self.ranks)
         return self.steps * self.batch_size
@@ -76,6 +77,6 @@ class Deal:
 
     @cached_property
     def _last_start(self) -> int:
-        """The last step takes rows from the one before, if some batch would be all filler."""
+        """The last step's first turn. It is earlier if a batch would otherwise be all filler."""
         turn = self.start + max(0, self.steps - 1) * self.ranks * self.batch_size
         return min(turn, self.end - self.ranks) if self.steps > 1 and self.batch_size > 1 else turn

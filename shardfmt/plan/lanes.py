@@ -1,25 +1,35 @@
-"""The global order: the list of all rows is cut into lanes, which give a row each in turn."""
+"""The global order: how an epoch's rows are interleaved before the ranks take them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from shardfmt.format.arrays import Ints, divided, offsets_of
-
-Progress = tuple[tuple[int, int], ...]
-"""For each way in which an epoch has been cut so far: its lanes, and the rows taken from them."""
+from shardfmt.plan.history import Progress
+from shardfmt.plan.ranges import Ranges
 
 
 class Lanes:
-    """Maps an epoch's turns to positions in its list of rows, after some `progress`.
+    """Maps an epoch's turns to positions in its list of rows.
 
-    With as many lanes as before, the turns go on from `taken`. Otherwise what is left of the old
-    lanes is put end to end and cut anew.
+    The list is cut into `count` equal stretches, the lanes, which each give one row in turn. With
+    12 rows in 4 lanes, the turns go to the positions 0, 3, 6, 9, 1, 4, 7, 10 and so on. A rank that
+    gets whole lanes thus reads adjacent rows, and so only its own windows.
+
+    `progress` says what was taken before. With as many lanes as then, the turns go on from `taken`.
+    Otherwise the rests of the old lanes are put end to end and cut anew. With `by_turns`, the list
+    is in the order of delivery already, so each turn is its own position.
     """
 
-    def __init__(self, rows: int, count: int, progress: Sequence[tuple[int, int]] = ()) -> None:
+    def __init__(
+        self,
+        rows: int,
+        count: int,
+        progress: Sequence[tuple[int, int]] = (),
+        by_turns: bool = False,
+    ) -> None:
         stages = list(progress)
-        self.count = count
+        self.count, self._by_turns = count, by_turns
         self.taken = stages.pop()[1] if stages and stages[-1][0] == count else 0
         self._before = tuple(stages)
         self._stages = []
@@ -34,6 +44,8 @@ class Lanes:
         return (*self._before, (self.count, taken)) if taken else self._before
 
     def positions(self, turns: Ints) -> Ints:
+        if self._by_turns:
+            return turns
         offsets, lanes = divided(turns, self.count)
         positions: Ints = self._starts[lanes] + offsets
         for stage in reversed(self._stages):
@@ -42,6 +54,8 @@ class Lanes:
 
     def turns_of(self, positions: Ints) -> Ints:
         """The reverse of `positions`. A row that has been taken gets -1."""
+        if self._by_turns:
+            return np.where(positions >= self.taken, positions, -1)
         left = np.ones(len(positions), bool)
         for stage in self._stages:
             positions = stage.after(positions)
@@ -68,6 +82,15 @@ class _Stage:
         lanes = _lanes_of(self._starts, positions)
         offsets = positions - self._resumes[lanes]
         return np.where(offsets >= 0, self._left_starts[lanes] + offsets, -1)
+
+
+def taken_positions(rows: int, progress: Progress) -> Ranges:
+    """The positions in a list of this many rows that have been taken."""
+    left = whole = Ranges.between(0, rows)
+    for lanes, taken in progress:
+        starts = lane_starts(left.count, lanes)[:-1]
+        left -= left.pick(Ranges.of(starts, starts + np.diff(lane_starts(taken, lanes))))
+    return whole - left
 
 
 def lane_starts(rows: int, lanes: int) -> Ints:

@@ -11,10 +11,11 @@ from shardfmt.plan.cluster import Share
 
 @dataclass(frozen=True)
 class Numbering:
-    """Every real row has one number, so any sampler that takes each number once is right.
+    """The indices of a map view: which row of the epoch each number stands for.
 
+    Every real row has exactly one number, so any sampler that takes each number once is right.
     Filler makes the last global batch whole, or the loader would repeat real rows. It comes last,
-    where Accelerate cuts it off what it gathers, unless `spread` asks to deal it among the ranks.
+    where Accelerate cuts it off the gathered results, unless `spread` deals it among the ranks.
     """
 
     share: Share
@@ -71,7 +72,7 @@ class Numbering:
 
     @property
     def _in_order(self) -> bool:
-        """One lane is read whole by every rank anyway, so predictions can keep its order."""
+        """Whether rows are numbered in order. Every rank reads a single lane whole anyway."""
         return self.share.lanes.count == 1
 
     @property

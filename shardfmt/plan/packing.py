@@ -9,7 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardfmt.compiled import load
 from shardfmt.format.arrays import Ints, offsets_of, ranges
+
+compiled = load("shardfmt.plan._best_fit")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,16 @@ def best_fit(histogram: Ints, width: int, most: int | None) -> BestFit:
     distinct = np.flatnonzero(histogram)[::-1]
     counts = histogram[distinct]
     shortest = int(distinct[-1]) if len(distinct) else 0
+    if compiled is None:
+        return _best_fit_in_python(distinct, counts, width, most, shortest)
+    pairs = np.stack([distinct, counts], 1, dtype=np.int64).tobytes()
+    rows, moves = compiled.moves(pairs, width, most, shortest)
+    return BestFit(rows, np.frombuffer(moves, np.int64).reshape(-1, 4))
 
+
+def _best_fit_in_python(
+    distinct: Ints, counts: Ints, width: int, most: int, shortest: int
+) -> BestFit:
     # No two pieces of over half a row fit together, so each starts a row.
     large = int(np.count_nonzero(distinct * 2 > width))
     firsts, spare = offsets_of(counts[:large]), width - distinct[:large]

@@ -1,35 +1,50 @@
 """The list of all rows of one pass over a dataset, window by window."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from shardfmt import options
-from shardfmt.errors import UsageError
-from shardfmt.format.arrays import Array, Ints, offsets_of
+from shardfmt.format.arrays import Array, Ints, offsets_of, ranges
 from shardfmt.plan import windows
-from shardfmt.plan.arrangement import Arrangement
+from shardfmt.plan.arrangement import Arrangement, among
+from shardfmt.plan.counts import Counts, Losses, Selected, Tally
 from shardfmt.plan.packing import BestFit
-from shardfmt.plan.randomness import random_for
+from shardfmt.plan.passes import DealtPool, PassOrder
+from shardfmt.plan.randomness import Random, random_for
 from shardfmt.plan.rules import Rules
-from shardfmt.plan.windows import Windows
+from shardfmt.plan.windows import Blocks, Pools
 
 # Where windows do not affect the rows, small ones start sooner and take less memory.
 _SEQUENTIAL_WINDOW = 8 * 2**20
 _KEPT_FITS = 8
+_POOLS_AT_ONCE = 128
+
+Labels = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """What a plan needs to know about a dataset. The arrays have an entry for each run."""
+    """What a plan needs to know about a dataset."""
 
     fingerprint: str
-    sizes: Ints
-    raw_sizes: Ints
-    samples: Ints
-    tokens: Ints
+    runs: Blocks
     longest: int
+    blocks_of: Callable[[Ints], Blocks] | None = None
+    """Gives the blocks of some runs. Formats 1 and 2 have none, and are shuffled by runs."""
+    block_counts: Ints | None = None
+    """The blocks in each run."""
+    selected: Selected | None = None
+    losses: Losses = field(default_factory=Losses)
+    """What was dropped or truncated before the plan sees a length."""
+
+    def part(self, start: int, stop: int, fingerprint: str) -> "Metadata":
+        """A range of the runs as a dataset of its own. Samples keep their positions."""
+        counts = None if self.block_counts is None else self.block_counts[start:stop]
+        runs = self.runs.take(slice(start, stop))
+        return replace(self, fingerprint=fingerprint, runs=runs, block_counts=counts)
 
 
 @dataclass(frozen=True)
@@ -49,51 +64,21 @@ class Order:
         )
 
 
-@dataclass
-class Losses:
-    """What a layout leaves out of every epoch, or cuts. Stored plans hold these names."""
-
-    dropped_samples: int = 0
-    truncated_samples: int = 0
-    dropped_tokens: int = 0
-    empty_samples: int | None = None
-    """Samples with no tokens to pack. None if that is not known."""
-    split_samples: int | None = None
-    """Samples that are cut in pieces. None if that is not known, or differs between epochs."""
-
-
-@dataclass(frozen=True)
-class Counts:
-    """What only the samples' lengths can tell."""
-
-    rows: list[int]
-    """Of each window under `Pack`, and of each run under `Pad`."""
-    losses: Losses
-    first_overlong: int | None = None
-
-
 Reuse = Callable[[Callable[[], Counts]], Counts]
 """Given a way to count, returns its result, which it may have kept from before."""
 
 
-@dataclass(frozen=True)
-class PassOrder:
-    """The windows in a pass's order. The one in `slot` holds the rows from `starts[slot]`."""
-
-    windows: Windows
-    order: Ints
-    starts: Ints
-    labels: tuple[int | str, ...] | None
-
-    def runs(self, slot: int) -> Ints:
-        return self.windows.runs(self.order[slot])
-
-
 class Plan:
-    """The rows of a pass over one dataset, and the window that each comes from.
+    """The rows of a pass over one dataset, and the window that each row comes from.
 
-    It counts the rows once; their number is the same for every seed and epoch.
-    `read_lengths` gives every sample's length. It is called only if totals do not suffice.
+    The number of rows is the same for every seed and epoch, so it is counted only once. The price
+    is that a layout whose rows depend on their window, such as `Pack`, keeps the same windows in
+    every epoch.
+
+    1. The dataset's runs are grouped into pools, and each pool's blocks are dealt into windows.
+    2. The rows are counted from the index's totals. If those do not suffice, `read_lengths` gives
+       every stored sample's length, and `reuse` may keep the result.
+    3. `one_pass` orders the pools for an epoch. A window's rows are arranged only when it is read.
     """
 
     def __init__(
@@ -105,97 +90,178 @@ class Plan:
         reuse: Reuse = lambda count: count(),
     ) -> None:
         self.metadata, self.rules, self.order = metadata, rules, order
-        self.counts: Counts | None = None
-        self._first_samples = offsets_of(metadata.samples)
+        runs, by_blocks = metadata.runs, order.shuffle and metadata.blocks_of is not None
+        self._blocks_of = metadata.blocks_of if by_blocks else None
+        self._block_counts = np.ones(len(runs), np.int64)
+        if by_blocks and metadata.block_counts is not None:
+            self._block_counts = metadata.block_counts.astype(np.int64)
+        self._width = windows.WINDOWS_A_POOL if by_blocks else 1
         self._fits: dict[int, BestFit] = {}
         # A packed window must not change with the seed, or the number of rows would.
-        self._packed = self._group("pack", metadata.fingerprint) if rules.shares_rows else None
-        if (totals := self._rows_from_totals()) is None:
-            self.counts = reuse(lambda: self._count(read_lengths()))
-            totals = np.array(self.counts.rows, np.int64)
-        self._rows, self.losses = totals, self.counts.losses if self.counts else self._no_losses()
+        self._pack_labels: Labels = ("pack", metadata.fingerprint)
+        self._packed = self._group(self._pack_labels) if rules.fixed_windows else None
+
+        self.counts = reuse(lambda: self._count(read_lengths())) if self._needs_lengths() else None
+        self._counted = None if self.counts is None else np.array(self.counts.rows, np.int64)
+        own = self.counts.losses if self.counts else Losses.none(rules)
+        stored = int(runs.samples.sum()), int(runs.tokens.sum())
+        samples, tokens = (self.counts and self.counts.selected) or stored
+        self.losses = own.after(metadata.losses)
+        self.samples = samples + metadata.losses.dropped_samples
+        self.tokens = tokens + metadata.losses.dropped_tokens
+        self.raw_size = int(runs.raw_sizes.sum()) * samples // max(1, stored[0])
+        self.kept_samples = self.samples - self.losses.dropped_samples
+        self.kept_tokens = self.tokens - self.losses.dropped_tokens
+        self._rows = (
+            self._rows_by_run() if self._packed is None else self._rows_by_pool(self._packed)
+        )
         self.rows = int(self._rows.sum())
-        self.kept_samples = int(metadata.samples.sum()) - self.losses.dropped_samples
-        self.kept_tokens = int(metadata.tokens.sum()) - self.losses.dropped_tokens
 
     def one_pass(self, epoch: int) -> PassOrder:
-        seed = self.order.seed
+        seed, labels = self.order.seed, self._pack_labels
         if self._packed is None:
-            grouped = self._group("windows", seed, epoch)
-            counts = grouped.totals(self._rows)
+            pools = self._group(labels := ("windows", seed, epoch))
+            rows = pools.totals(self._rows)
         else:
-            grouped, counts = self._packed, self._rows
-        if not self.order.shuffle:
-            return PassOrder(grouped, np.arange(len(grouped)), offsets_of(counts), None)
-        order = random_for("order", seed, epoch).permutation(len(grouped))
-        return PassOrder(grouped, order, offsets_of(counts[order]), ("rows", seed, epoch))
-
-    def arrange(self, within: PassOrder, slot: int, lengths: Ints) -> Arrangement:
-        """The rows of a window, given its samples' lengths in stored order."""
-        random = None if within.labels is None else random_for(*within.labels, slot)
-        return self.rules.arrange(lengths, random, self._fits.get(int(within.order[slot])))
-
-    def _group(self, *labels: int | str) -> Windows:
-        size = self.order.window_size
+            pools, rows = self._packed, self._rows
+        order, shuffles = np.arange(len(pools)), None
         if self.order.shuffle:
-            return windows.group(self.metadata.raw_sizes, size, random_for(*labels))
+            order = random_for("order", seed, epoch).permutation(len(pools))
+            shuffles = ("rows", seed, epoch)
+        deal = partial(self._dealt, pools, labels, rows)
+        starts = offsets_of(rows[order])
+        return PassOrder(pools, order, starts, self._width, shuffles, deal, self._arrange)
+
+    def windows_in(self, pools: Pools) -> Ints:
+        """Into how many windows each pool is dealt."""
+        raw_sizes = pools.totals(self.metadata.runs.raw_sizes)
+        return self._window_counts(raw_sizes, pools.totals(self._block_counts))
+
+    def _arrange(
+        self, window: int, blocks: Blocks, rows: int, random: Random | None, lengths: Ints
+    ) -> Arrangement:
+        rules, fit, indices = self.rules, self._fits.get(window), blocks.indices()
+        if self.metadata.selected is None:
+            arranged = rules.of(indices).arrange(lengths, random, fit)
+            return arranged.with_rows(rows) if self._has_spare_rows else arranged
+        chosen = np.flatnonzero(self.metadata.selected(indices))
+        arrange = partial(rules.of(indices[chosen]).arrange, random=random, fit=fit)
+        return among(lengths, chosen, arrange)
+
+    def _group(self, labels: Labels) -> Pools:
+        size, raw_sizes = self.order.window_size, self.metadata.runs.raw_sizes
+        if self.order.shuffle:
+            return windows.group(raw_sizes, size * self._width, random_for(*labels))
         if not self.rules.reorders:
             size = min(size, _SEQUENTIAL_WINDOW)
-        return windows.group(self.metadata.raw_sizes, size, None)
+        return windows.group(raw_sizes, size, None)
 
-    def _counted_together(self) -> Windows:
-        """The groups of runs whose rows are counted: packed windows, or else single runs."""
-        runs = len(self.metadata.samples)
+    def _window_counts(self, raw_sizes: Ints, blocks: Ints) -> Ints:
+        """Into how many windows pools of these sizes are dealt."""
+        wanted = -(-raw_sizes // self.order.window_size)
+        counts: Ints = np.minimum(wanted, blocks).clip(1, self._width)
+        return counts
+
+    def _blocks(self, runs: Ints) -> Blocks:
+        own = self.metadata.runs.take(runs)
+        return self._blocks_of(own.runs) if self._blocks_of else own
+
+    def _blocks_by_pool(self, pools: Pools) -> Iterator[Blocks]:
+        """Each pool's blocks in turn. The tables of many are read together, in few requests."""
+        for first in range(0, len(pools), _POOLS_AT_ONCE):
+            edges = pools.bounds[first : first + _POOLS_AT_ONCE + 1]
+            runs = np.sort(pools.members[edges[0] : edges[-1]])
+            blocks, counts = self._blocks(runs), self._block_counts[runs]
+            starts = offsets_of(counts)
+            for pool in range(first, first + len(edges) - 1):
+                own = runs.searchsorted(pools.runs(pool))
+                yield blocks.take(ranges(starts[own], counts[own]))
+
+    def _windows(self, blocks: Blocks, labels: Labels, pool: int) -> Ints:
+        """The window of each of a pool's blocks."""
+        count = int(self._window_counts(blocks.raw_sizes.sum(), np.array(len(blocks))))
+        if count == 1:
+            return np.zeros(len(blocks), np.int64)
+        return windows.deal(blocks, count, random_for(*labels, "deal", pool))
+
+    def _dealt(self, pools: Pools, labels: Labels, pool_rows: Ints, pool: int) -> DealtPool:
+        blocks = self._blocks(pools.runs(pool))
+        window = self._windows(blocks, labels, pool)
+
+        def totals(by_block: Ints) -> Ints:
+            return np.bincount(window, by_block, self._width).astype(np.int64)
+
+        if self._counted is None:
+            tokens = totals(blocks.tokens)
+            rows = self._from_totals(totals(blocks.samples), tokens)
+            rows = with_spare_rows(rows, tokens, int(pool_rows[pool]))
+        elif self._packed is None:
+            runs = pools.runs(pool)
+            firsts = offsets_of(self._block_counts)[runs]
+            rows = totals(self._counted[ranges(firsts, self._block_counts[runs])])
+        else:
+            rows = self._counted[pool * self._width : (pool + 1) * self._width]
+        return DealtPool(blocks, window, rows)
+
+    @property
+    def _has_spare_rows(self) -> bool:
+        return self.counts is None and self._packed is not None and self._width > 1
+
+    def _needs_lengths(self) -> bool:
+        limit, none = self.rules.limit, np.zeros(0, np.int64)
         return (
-            Windows(np.arange(runs), np.arange(runs + 1)) if self._packed is None else self._packed
+            self.metadata.selected is not None
+            or (limit is not None and self.metadata.longest > limit)
+            or self.rules.rows_from_totals(none, none) is None
         )
 
-    def _has_overlong(self) -> bool:
-        return self.rules.limit is not None and self.metadata.longest > self.rules.limit
+    def _from_totals(self, samples: Ints, tokens: Ints) -> Ints:
+        rows = self.rules.rows_from_totals(samples, tokens)
+        assert rows is not None
+        return rows
 
-    def _rows_from_totals(self) -> Ints | None:
-        if self._has_overlong():
-            return None
-        totals = self._counted_together().totals
-        return self.rules.rows_from_totals(
-            totals(self.metadata.samples), totals(self.metadata.tokens)
-        )
+    def _rows_by_run(self) -> Ints:
+        if self._counted is None:
+            return self._from_totals(self.metadata.runs.samples, self.metadata.runs.tokens)
+        return np.diff(offsets_of(self._counted)[offsets_of(self._block_counts)])
+
+    def _rows_by_pool(self, pools: Pools) -> Ints:
+        """The rows of each pool.
+
+        Each window ends in a short row, and totals do not tell how a pool's tokens fall into its
+        windows. So where no lengths were read, a pool gets as many rows as the worst case needs.
+        """
+        if self._counted is not None:
+            rows: Ints = self._counted.reshape(-1, self._width).sum(axis=1)
+            return rows
+        runs = self.metadata.runs
+        tokens = pools.totals(runs.tokens)
+        slack = (self.windows_in(pools) - 1) * ((self.rules.width or 1) - 1)
+        return np.minimum(self._from_totals(pools.totals(runs.samples), tokens + slack), tokens)
 
     def _count(self, lengths: Array) -> Counts:
-        groups, counts = self._counted_together(), []
-        overlong = np.flatnonzero(lengths > self.rules.limit) if self._has_overlong() else None
-        losses = self._no_losses() if overlong is None else self._losses(lengths, overlong)
-        if self.rules.shares_rows:
-            losses.empty_samples = len(lengths) - int(np.count_nonzero(lengths))
-        for group in range(len(groups)):
-            count, fit = self.rules.count(self._lengths(lengths, groups.runs(group)))
-            counts.append(count)
-            if fit and group < _KEPT_FITS:
-                self._fits[group] = fit
-        return Counts(counts, losses, None if overlong is None else int(overlong[0]))
-
-    def _lengths(self, lengths: Array, runs: Ints) -> Ints:
-        firsts = self._first_samples
-        return np.concatenate(
-            [lengths[firsts[run] : firsts[run + 1]] for run in runs], dtype=np.int64
-        )
-
-    def _no_losses(self) -> Losses:
-        return Losses(split_samples=None if self.rules.cuts_anywhere else 0)
-
-    def _losses(self, lengths: Array, over: Ints) -> Losses:
-        """Count what the policy does to the overlong samples, or refuse them on all ranks."""
-        limit, policy, losses = self.rules.limit or 0, self.rules.overlong, self._no_losses()
-        tokens = int(lengths[over].sum(dtype=np.int64))
-        if policy == "error":
-            raise UsageError(
-                f"Sample {over[0]} has {lengths[over[0]]:,} tokens, but a row holds {limit:,}. "
-                f"In all, {len(over):,} are too long, with up to {self.metadata.longest:,}.\n"
-                'Make the rows longer, or pass overlong="split", "truncate" or "drop".'
+        tally, rows = Tally(lengths, self.metadata.selected, self.rules), list[int]()
+        if self._packed is None:
+            return tally.counts(
+                tally.rows_by_block(self._blocks(np.arange(len(self._block_counts))))
             )
-        if policy == "drop":
-            return replace(losses, dropped_samples=len(over), dropped_tokens=tokens)
-        if policy == "truncate":
-            cut_off = tokens - len(over) * limit
-            return replace(losses, truncated_samples=len(over), dropped_tokens=cut_off)
-        return replace(losses, split_samples=len(over))
+        costs = None
+        for pool, blocks in enumerate(self._blocks_by_pool(self._packed)):
+            window = self._windows(blocks, self._pack_labels, pool)
+            for number in range(self._width):
+                indices, ours = tally.lengths(blocks.take(window == number))
+                count, fit = self.rules.of(indices).count(ours) if len(ours) else (0, None)
+                if fit and len(self._fits) < _KEPT_FITS:
+                    self._fits[len(rows)] = fit
+                if count and costs is None and self.rules.is_balanced:
+                    costs = self.rules.of(indices).typical_costs(ours)
+                rows.append(count)
+        return replace(tally.counts(rows), costs=costs)
+
+
+def with_spare_rows(rows: Ints, tokens: Ints, total: int) -> Ints:
+    """Share out the rows that a pool has beyond its windows' needs. Each row takes a token."""
+    rows = rows.copy()
+    while (spare := total - int(rows.sum())) > 0 and (tokens > rows).any():
+        rows[np.flatnonzero(tokens > rows)[:spare]] += 1
+    return rows

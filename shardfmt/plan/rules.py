@@ -1,5 +1,6 @@
 """The rules by which each layout makes rows of a window's samples, given only their lengths."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Array, Ints, offsets_of
-from shardfmt.plan import packing
+from shardfmt.plan import costs, packing
 from shardfmt.plan.arrangement import Arrangement, Pieces, cut
+from shardfmt.plan.budget import Budget, batch_sizes, batches
 from shardfmt.plan.layouts import Layout, Overlong, Pack, Pad
 from shardfmt.plan.packing import BestFit
 from shardfmt.plan.randomness import Random
@@ -17,7 +19,7 @@ _GROUP_SIZE = 1024
 
 
 class Rules(ABC):
-    """All that the planner knows of a layout."""
+    """All that the planner knows of a layout: how to count and arrange rows, given lengths."""
 
     has_tokens = True
     width: int | None = None
@@ -25,12 +27,18 @@ class Rules(ABC):
     limit: int | None = None
     """The length beyond which a sample falls under the `overlong` policy."""
     overlong: Overlong = "split"
+    how_to_lengthen = "Make the rows longer"
+    """The advice for a sample that is overlong."""
     shares_rows = False
-    """Whether samples share rows, so that the number of rows depends on who shares a window."""
+    """Whether samples share a row's tokens, so that an empty sample gets no place."""
+    fixed_windows = False
+    """Whether the number of rows depends on who shares a window, which no seed may then change."""
     cuts_anywhere = False
     """Whether rows end in the middle of samples that would fit in one."""
     reorders = False
     """Whether the rows depend on the windows even without shuffling."""
+    is_balanced = False
+    """Whether a window's rows are in a known order of cost, by which `Balance` deals them."""
 
     @abstractmethod
     def describe(self, column: str | None) -> str:
@@ -48,28 +56,47 @@ class Rules(ABC):
     def arrange(
         self, lengths: Ints, random: Random | None, fit: BestFit | None = None
     ) -> Arrangement:
-        """`random` shuffles the rows and what they hold, but never changes their number.
+        """The rows of a window whose samples have these lengths.
+
+        `random` shuffles the rows and what they hold, but never changes their number.
 
         `fit` saves work: it is what `count` gave for the same lengths.
         """
 
+    def of(self, indices: Ints) -> "Rules":
+        """The rules for counting and arranging the samples at these stored positions."""
+        return self
+
+    def costs(self, rows: Arrangement) -> Array:
+        """What each of the arranged rows costs a model, in any unit."""
+        return costs.of_attention(rows)
+
+    def typical_costs(self, lengths: Ints) -> list[float]:
+        """`costs.typical` for the rows of one window."""
+        return costs.typical(self.costs(self.arrange(lengths, None)))
+
     def cut(self, lengths: Ints) -> Pieces:
-        """An empty sample gets a row of its own, or else none."""
+        """The samples as pieces that fit rows. An empty sample gets a row of its own, or none."""
         return cut(lengths, self.limit, self.overlong, keeps_empty=not self.shares_rows)
 
 
-def rules_of(layout: Layout) -> Rules:
+def rules_of(layout: Layout, budget: Budget | None = None) -> Rules:
+    if not isinstance(layout, Pack | Pad | None):
+        raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
+    if budget is not None:
+        if isinstance(layout, Pack):
+            raise UsageError(
+                f"Packed rows all have {layout.seq_len:,} tokens, so a Budget has nothing to vary. "
+                "Pass a number of rows as batch_size, or use Pad."
+            )
+        return BudgetRules(layout, budget)
     if layout is None:
         return PlainRules()
-    if isinstance(layout, Pad):
-        return PadRules(layout)
-    if isinstance(layout, Pack):
-        return PackRules(layout)
-    raise UsageError(f"layout must be Pack(...), Pad(...) or None, not {layout!r}.")
+    return PadRules(layout) if isinstance(layout, Pad) else PackRules(layout)
 
 
 class PlainRules(Rules):
-    """Each sample is a row."""
+    """The rules without a layout: each sample is a row."""
 
     has_tokens = False
 
@@ -91,12 +118,12 @@ class PlainRules(Rules):
 
 
 class PadRules(PlainRules):
-    """Each piece of a sample is a row."""
+    """The rules of `Pad`: each piece of a sample is a row."""
 
     has_tokens = True
 
     def __init__(self, layout: Pad) -> None:
-        self.width, self.limit = layout.length, layout.length or layout.max_length
+        self.width, self.limit = layout._width, layout._limit
         self.overlong, grouping = layout.overlong, layout.group_by_length
         self._group_size = _GROUP_SIZE if grouping is True else int(grouping)
         self.reorders = bool(grouping)
@@ -122,22 +149,99 @@ class PadRules(PlainRules):
         return replace(rows, order=order[by_length])
 
 
-class PackRules(Rules):
-    """Several pieces make a row."""
+class BudgetRules(Rules):
+    """The rules under a `Budget`.
 
-    shares_rows = reorders = True
+    A row of the plan is a whole batch, with a piece for each row of that batch.
+
+    No size may be over the limit: `fitted_layout` sees to that for tokens, and `sized` for values.
+    """
+
+    fixed_windows = reorders = is_balanced = True
+
+    def __init__(self, layout: Pad | None, budget: Budget) -> None:
+        self.layout, self.budget = layout, budget
+        self._rows = rules_of(layout)
+        self.has_tokens, self.limit = self._rows.has_tokens, self._rows.limit
+        self.overlong = self._rows.overlong
+        if layout and 0 <= budget.limit - (self.limit or 0) < layout.multiple_of:
+            self.how_to_lengthen = "Raise the Budget"
+        self.values: Array | None = None
+        """Each sample's size, unless the sizes are the lengths of the layout's tokens."""
+        self._digest = ""
+
+    def describe(self, column: str | None) -> str:
+        text = f"{self._rows.describe(column)} in {self.budget!r}"
+        if self.layout and self.values is None:
+            text += f" of width {self.layout.length or f'a multiple of {self.layout.multiple_of}'}"
+        return f"{text} with the sizes {self._digest}" if self._digest else text
+
+    def with_values(self, values: Array, digest: str = "") -> "BudgetRules":
+        """The same rules for samples of these sizes, which must be within the limit.
+
+        `digest` names the values, unless the dataset's fingerprint and the column's name do.
+        """
+        rules = copy.copy(self)
+        rules.values, rules._digest = values, digest
+        return rules
+
+    def of(self, indices: Ints) -> "BudgetRules":
+        return self if self.values is None else self.with_values(self.values[indices])
+
+    def rows_from_totals(self, samples: Ints, tokens: Ints) -> Ints | None:
+        return None
+
+    def count(self, lengths: Ints) -> tuple[int, BestFit | None]:
+        pieces = self.cut(lengths)
+        return len(batch_sizes(self.sizes(pieces)[pieces.kept], self.budget.limit)), None
+
+    def arrange(
+        self, lengths: Ints, random: Random | None, fit: BestFit | None = None
+    ) -> Arrangement:
+        pieces = self.cut(lengths)
+        order, count = batches(self.sizes(pieces)[pieces.kept], self.budget.limit, random)
+        rows = Arrangement(pieces, pieces.kept[order], offsets_of(count)[:-1], count)
+        return costs.in_known_order(rows, self.costs(rows), random)
+
+    def costs(self, rows: Arrangement) -> Array:
+        """Each batch's largest size. All batches are about as full, so that is what differs."""
+        sizes, in_order = self.sizes(rows.pieces)[rows.order], np.argsort(rows.first)
+        largest = np.empty(len(in_order), sizes.dtype)
+        largest[in_order] = np.maximum.reduceat(sizes, rows.first[in_order])
+        return largest
+
+    def filled(self, rows: Arrangement) -> float:
+        """How much of these batches is no padding."""
+        sizes = rows.pieces.length if self.values is None else self.sizes(rows.pieces)
+        return float(sizes[rows.order].sum())
+
+    def sizes(self, pieces: Pieces) -> Array:
+        """What each piece counts for in the budget: its sample's value, or its padded length."""
+        if self.values is not None:
+            return self.values[pieces.sample].astype(np.float64)
+        assert self.layout is not None
+        lengths, step = np.maximum(pieces.length, self.layout._width or 1), self.layout.multiple_of
+        padded: Array = -(-lengths // step) * step
+        return padded
+
+
+class PackRules(Rules):
+    """The rules of `Pack`: several pieces make a row."""
+
+    shares_rows = fixed_windows = reorders = True
     width: int
 
     def __init__(self, layout: Pack) -> None:
         self.width, self.overlong = layout.seq_len, layout.overlong
         self._strategy, self._most = layout.strategy, layout.max_samples
-        self.cuts_anywhere = layout.strategy == "concat"
+        self.cuts_anywhere, self.is_balanced = layout.strategy == "concat", layout.balance
         self.limit = None if self.cuts_anywhere and layout.overlong == "split" else layout.seq_len
 
     def describe(self, column: str | None) -> str:
+        balance = ", balance=True" if self.is_balanced else ""
         return (
             f"Pack({self.width}, strategy={self._strategy!r}, max_samples={self._most}, "
-            f"overlong={self.overlong!r}, column={column!r})"
+            f"overlong={self.overlong!r}, column={column!r}{balance})"
         )
 
     def rows_from_totals(self, samples: Ints, tokens: Ints) -> Ints | None:
@@ -170,7 +274,10 @@ class PackRules(Rules):
             rows = random.permutation(len(count))
         else:
             rows = np.argsort(np.minimum.reduceat(order, first), kind="stable")
-        return Arrangement(pieces, order, first[rows], count[rows])
+        packed = Arrangement(pieces, order, first[rows], count[rows])
+        if self.is_balanced:
+            return costs.in_known_order(packed, self.costs(packed), random)
+        return packed
 
     def _fit(self, lengths: Ints) -> BestFit:
         """Only the overlong samples are cut, as the others count as they are."""

@@ -5,23 +5,53 @@ from typing import Any
 
 import numpy as np
 
-from shardfmt.format.arrays import offsets_of
-from shardfmt.plan.blend import Blend, Epoch
+from shardfmt.format.arrays import Ints, offsets_of, ranges
+from shardfmt.plan.blend import Blend
 from shardfmt.plan.cluster import Share
+from shardfmt.plan.interleave import Interleave
 from shardfmt.plan.lanes import lane_starts
+from shardfmt.plan.planner import Plan
 
 _NOTABLE = 2**30
 
 
+def dealt(blend: Blend, share: Share) -> Blend:
+    """The blend whose totals are those of a share's epoch, or of its whole run by steps."""
+    epoch = blend.epoch(share.start)
+    if blend.steps is None:
+        return blend.giving(epoch.leg.quotas_in(share.epoch))
+    return blend.giving(epoch.draws.given(share.deal.stop))
+
+
+def of_stages(blend: Blend, share: Share, names: list[str]) -> list[dict[str, Any]]:
+    """For each stage of a schedule: its start as it was given, its steps, and its sources."""
+    epoch, deal = blend.epoch(share.start), share.deal
+    edges = [*(min(stage.start, deal.stop) for stage in epoch.leg.stages), deal.stop]
+    given = np.diff([epoch.draws.given(edge) for edge in edges], axis=0).tolist()
+    steps = [share.step + (edge - deal.start) // (deal.ranks * deal.batch_size) for edge in edges]
+    return [
+        {
+            "start": start,
+            "first_step": steps[n],
+            "steps": steps[n + 1] - steps[n],
+            "sources": of_sources(blend.giving(given[n]), names),
+        }
+        for n, (start, _) in enumerate(blend.recipe.schedule)
+    ]
+
+
 def summarise(blend: Blend, share: Share) -> dict[str, Any]:
-    """`share` is any rank's, at the start of an epoch. In a mix, the totals are means of epochs."""
+    """The counts and costs that `plan` shows.
+
+    `share` is any rank's, at the start of an epoch. In a mix, the totals are means of epochs.
+    """
     deal, lanes, plans = share.deal, share.lanes.count, blend.plans
-    tokens = blend.total([int(plan.metadata.tokens.sum()) for plan in plans])
+    tokens = blend.total([plan.tokens for plan in plans])
     places = blend.rows * (blend.rules.width or 0)
     losses = {name: [vars(plan.losses)[name] for plan in plans] for name in vars(plans[0].losses)}
-    read, memory = _costs(blend.epoch(share.epoch), lanes, deal.ranks)
+    read, memory = _costs(blend, share.epoch, lanes, deal.ranks)
     return {
-        "samples": blend.total([int(plan.metadata.samples.sum()) for plan in plans]),
+        "samples": blend.total([plan.samples for plan in plans]),
         "tokens": tokens if blend.rules.has_tokens else None,
         "rows": blend.rows,
         "ranks": deal.ranks,
@@ -34,7 +64,7 @@ def summarise(blend: Blend, share: Share) -> dict[str, Any]:
         **{
             name: None if None in counts else blend.total(counts) for name, counts in losses.items()
         },
-        "dataset_bytes": sum(int(plan.metadata.sizes.sum()) for plan in plans),
+        "dataset_bytes": sum(int(plan.metadata.runs.sizes.sum()) for plan in plans),
         "bytes_read_per_rank": read,
         "memory_per_rank": memory,
     }
@@ -51,7 +81,7 @@ def of_sources(blend: Blend, names: list[str]) -> list[dict[str, Any]]:
             "source": name,
             "rows": blend.quotas[n],
             "repeats": float(repeats[n]),
-            "sample_share": float(samples[n] / samples.sum()),
+            "sample_share": float(samples[n] / (samples.sum() or 1)),
             "token_share": float(tokens[n] / tokens.sum()) if tokens.any() else None,
         }
         for n, name in enumerate(names)
@@ -61,18 +91,18 @@ def of_sources(blend: Blend, names: list[str]) -> list[dict[str, Any]]:
 def warning(blend: Blend, share: Share) -> str | None:
     """What to tell a user whose options give no batch, or cost gigabytes of reading or memory."""
     lanes, ranks = share.lanes.count, share.deal.ranks
-    if not share.deal.steps and blend.rows:
+    if blend.steps is None and not share.deal.steps and blend.rows:
         return (
             f"An epoch has no batches: its {blend.rows:,} rows make no whole global batch of "
             f'{ranks * share.deal.batch_size:,}, and tail="drop" drops them.'
         )
-    if not blend.rows and any(len(plan.metadata.samples) for plan in blend.plans):
+    if not blend.rows and any(plan.samples for plan in blend.plans):
         return "An epoch has no batches: every sample is empty, or dropped as overlong."
     if lanes == ranks or not blend.rows:
         return None
-    epoch = blend.epoch(share.epoch)
-    read, memory = _costs(epoch, lanes, ranks)
-    least_read, least_memory = _costs(epoch, ranks, ranks)
+    blend = dealt(blend, share)
+    read, memory = _costs(blend, share.epoch, lanes, ranks)
+    least_read, least_memory = _costs(blend, share.epoch, ranks, ranks)
     costs = []
     if read >= 2 * least_read and (read - least_read) * ranks > _NOTABLE:
         costs.append(f"reads {read / 1e9:,.1f} GB an epoch instead of {least_read / 1e9:,.1f}")
@@ -86,24 +116,57 @@ def warning(blend: Blend, share: Share) -> str | None:
     )
 
 
-def _costs(epoch: Epoch, lanes: int, ranks: int) -> tuple[int, int]:
+def _costs(blend: Blend, epoch: int, lanes: int, ranks: int) -> tuple[int, int]:
     """The stored bytes that the busiest rank reads, and about how many it holds decoded."""
-    blend = epoch.blend
     if not blend.rows:
         return 0, 0
-    totals, raw = offsets_of(epoch.sizes(raw=False)), epoch.sizes(raw=True)
     # Turn t is in lane t % lanes and goes to rank t % ranks. So the ranks fall into `teams`, and
     # team k shares the lanes k, k + teams, and so on.
     teams = math.gcd(lanes, ranks)
-    by_team, in_use = np.zeros(teams), 0
-    for base, edges in zip(
-        blend.bases, blend.counts_before(lane_starts(blend.rows, lanes)), strict=False
-    ):
-        firsts = epoch.slots_by_number(base + edges[:-1])
-        ends = np.where(np.diff(edges) > 0, epoch.slots_by_number(base + edges[1:] - 1) + 1, firsts)
-        in_use += min(int(ends.max() - firsts.min()), lanes // teams) * bool(edges[-1])
+    by_team, in_use, used, largest = np.zeros(teams), 0, 0, 0
+    all_edges = Interleave(blend.quotas).counts_before(lane_starts(blend.rows, lanes))
+    for plan, quota, edges in zip(blend.plans, blend.quotas, all_edges, strict=True):
+        if not quota:
+            continue
+        passes, first = 1.0, epoch * quota
+        if blend.recipe.first_leg.goes_by_turns:  # The lanes cut each pass.
+            passes, first, edges = quota / plan.rows, 0, lane_starts(plan.rows, lanes)
+        windows = _Windows(plan, first // plan.rows)
+        firsts = windows.holding(first + edges[:-1])
+        ends = np.where(np.diff(edges) > 0, windows.holding(first + edges[1:] - 1) + 1, firsts)
+        count = int(ends.max() - firsts.min())
+        in_use, used = in_use + min(count, lanes // teams), used + count
+        largest = max(largest, windows.largest)
         firsts[teams:] = np.maximum(firsts[teams:], ends[:-teams])  # Not the same window twice.
-        by_team += np.bincount(np.arange(lanes) % teams, (totals[ends] - totals[firsts]).clip(0))
+        read = (windows.bytes_before(ends) - windows.bytes_before(firsts)).clip(0)
+        by_team += passes * np.bincount(np.arange(lanes) % teams, read)
     # Beside the rank's share of the windows in use, the next is held twice while it is decoded.
-    windows = min(in_use * teams / ranks, int(np.count_nonzero(raw)) - 1) + 2
-    return int(by_team.max()), int(windows * raw.max())
+    held = min(in_use * teams / ranks, used - 1) + 2
+    return int(by_team.max()), int(held * largest)
+
+
+class _Windows:
+    """A source's windows, as if every pass were like one, and a pool's windows were all alike."""
+
+    def __init__(self, plan: Plan, number: int) -> None:
+        order, runs = plan.one_pass(number), plan.metadata.runs
+        rows = np.diff(order.pool_starts)
+        counts = np.minimum(plan.windows_in(order.pools)[order.order], rows)
+        sizes, raw_sizes = (
+            order.pools.totals(n)[order.order] for n in (runs.sizes, runs.raw_sizes)
+        )
+        pool, nth = np.arange(len(rows)).repeat(counts), ranges(np.zeros_like(counts), counts)
+        self._starts = order.pool_starts[pool] + rows[pool] * nth // counts[pool]
+        self._bytes = offsets_of((sizes[pool] + nth) // counts[pool])
+        self._rows, self.largest = plan.rows, int((raw_sizes[pool] // counts[pool]).max())
+
+    def holding(self, rows: Ints) -> Ints:
+        """The window of each row. Both are counted through all passes."""
+        passes, rows = np.divmod(rows, self._rows)
+        found: Ints = passes * len(self._starts) + self._starts.searchsorted(rows, side="right") - 1
+        return found
+
+    def bytes_before(self, windows: Ints) -> Ints:
+        passes, windows = np.divmod(windows, len(self._starts))
+        stored: Ints = passes * self._bytes[-1] + self._bytes[windows]
+        return stored

@@ -1,1 +1,1 @@
-"""Random access, and assembling batches: NumPy and Arrow, without torch."""
+"""Opening datasets and reading their samples, with NumPy and Arrow and without torch."""

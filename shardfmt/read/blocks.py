@@ -1,113 +1,116 @@
 """Samples by position, as stored, from blocks that are kept for a while."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from itertools import islice, pairwise, repeat
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.format import arrays
-from shardfmt.format.arrays import Ints
-from shardfmt.read.likely_bytes import LikelyBytes, fetch_around, is_worth_guessing
-from shardfmt.read.reader import Reader, Spans
-from shardfmt.storage.ahead import map_ahead
+from shardfmt.format.arrays import Ints, offsets_of
+from shardfmt.read.finding import BlockFinder
+from shardfmt.read.reader import Reader
+from shardfmt.read.recent import Recent
+from shardfmt.read.spans import Spans
 
-_Value = TypeVar("_Value")
-
-_KEPT_TABLES = 1024
-
-
-class Recent(Generic[_Value]):
-    """The values used last, up to a total size. It has no lock, which a fork could leave held."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._held: dict[Hashable, tuple[_Value, int]] = {}
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._held
-
-    def __len__(self) -> int:
-        return len(self._held)
-
-    def get(self, key: Hashable) -> _Value | None:
-        if (entry := self._held.pop(key, None)) is None:
-            return None
-        self._held[key] = entry
-        return entry[0]
-
-    def put(self, key: Hashable, value: _Value, size: int) -> None:
-        self._held[key] = value, size
-        entries = self._held.copy()
-        excess = sum(size for _, size in entries.values()) - self._limit
-        for oldest, (_, size) in entries.items():
-            if excess <= 0 or oldest == key:
-                break
-            self._held.pop(oldest, None)
-            excess -= size
+# Blocks are decoded in groups, since each call into Arrow costs as much as several small blocks.
+_GROUP_BYTES = 2**22
+_FEW_IN_A_BLOCK = 3
+_CALLS_KEPT = 2  # Of a dataset that does not fit, there must be room for so many calls' blocks.
 
 
 class Blocks:
-    """Random access to one dataset. It keeps up to `limit` bytes of decoded blocks."""
+    """Random access to stored samples, which keeps the blocks that were decoded last.
 
-    def __init__(self, reader: Reader, limit: int) -> None:
-        self._reader = reader
-        self._tables, self._blocks = Recent[Spans](_KEPT_TABLES), Recent[pa.Table](limit)
+    `kept` is the cache for those blocks, or its size in bytes.
+    """
+
+    def __init__(self, reader: Reader, kept: int | Recent[pa.Table]) -> None:
+        self._reader, self._lead = reader, reader.lead
+        self._kept = Recent[pa.Table](kept) if isinstance(kept, int) else kept
+        self._finder = BlockFinder(self._lead)
+        limit, stored = self._kept.limit, sum(shard.size for shard in self._lead.manifest.shards)
+        self._most_kept = limit if stored <= limit else limit // _CALLS_KEPT
         self.decoded = 0
 
-    def pick(self, indices: Sequence[int]) -> Iterator[tuple[list[int], pa.Table]]:
-        """For each block, by first use: which of `indices` it holds, and those samples."""
-        reader, positions = self._reader, np.array(indices, np.int64)
-        shards = (reader.first_samples.searchsorted(positions, side="right") - 1).tolist()
-        guess = self._visit(shards[0], indices[0]) if len(indices) == 1 else None
-        tables, by_block = self._tables_of(set(shards)), defaultdict(list)
-        for place, (index, shard) in enumerate(zip(indices, shards, strict=True)):
-            block = int(tables[shard].first_sample.searchsorted(index, side="right")) - 1
-            by_block[shard, block].append(place)
+    def pick(self, indices: Sequence[int] | Ints) -> Iterator[tuple[Ints, pa.Table]]:
+        """The samples at these stored positions, in stored order and some at a time.
 
-        def read(key: tuple[int, int]) -> pa.Table:
-            spans = tables[key[0]]
-            rows: Ints = positions[by_block[key]] - spans.first_sample[key[1]]
-            return self._block(spans, key, guess).take(arrays.from_numpy(rows))
+        With each table come the places in `indices` that it is for. Each block is read once.
+        """
+        order = np.argsort(indices, kind="stable")
+        if not len(order):
+            return
+        ascending = np.asarray(indices, np.int64)[order]
+        blocks, guess = self._finder.find(ascending)
+        firsts = np.append(ascending.searchsorted(blocks.first_sample), len(order))
+        # Each sample's row, if all the blocks were one table.
+        block_rows = offsets_of(blocks.samples)
+        rows = ascending - (blocks.first_sample - block_rows[:-1]).repeat(np.diff(firsts))
+        edges, picked, done = self._group_edges(blocks), list[pa.Table](), 0
+        sample_sizes = (blocks.raw_size // blocks.samples).repeat(np.diff(firsts))
+        sizes = offsets_of(sample_sizes)
+        with closing(self._decoded(blocks, edges, guess)) as tables:
+            for (start, stop), table in zip(pairwise(edges), tables, strict=True):
+                end = firsts[stop]
+                picked.append(_rows_of(table, rows[firsts[start] : end] - block_rows[start]))
+                is_last = stop == len(blocks) or self._schema_changes(blocks, stop)
+                if is_last or sizes[end] - sizes[done] >= _GROUP_BYTES:
+                    table = self._reader.with_joined(pa.concat_tables(picked), ascending[done:end])
+                    yield order[done:end], table
+                    picked, done = [], end
 
-        on_threads = reader.store.is_remote and sum(k not in self._blocks for k in by_block) > 1
-        with closing(map_ahead(read, by_block, on_threads)) as found:
-            yield from zip(by_block.values(), found, strict=True)
+    def _group_edges(self, blocks: Spans) -> list[int]:
+        """Where the blocks are cut into groups, each of one schema."""
+        is_cut = np.diff(blocks.raw_size.cumsum() // _GROUP_BYTES) > 0
+        for place in np.flatnonzero(np.diff(blocks.shard)).tolist():
+            is_cut[place] |= self._schema_changes(blocks, place + 1)
+        return [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(blocks)]
 
-    def _visit(self, shard: int, index: int) -> LikelyBytes | None:
-        """Fetch a remote shard's block table, and meanwhile where a sample likely lies."""
-        reader = self._reader
-        if shard in self._tables or not is_worth_guessing(reader, shard):
-            return None
+    def _schema_changes(self, blocks: Spans, number: int) -> bool:
+        """Whether a block has another schema than the one before it."""
+        before, after = (self._lead.manifest.shards[blocks.shard[n]] for n in (number - 1, number))
+        return bool(before.schema != after.schema)
 
-        def guess() -> LikelyBytes | None:
-            if self._tables:
-                return fetch_around(reader, index)
-            reader.runs  # noqa: B018  (A guess needs it, so the first one would save nothing.)
-            return None
+    def _decoded(
+        self, blocks: Spans, edges: list[int], guess: bytes | None
+    ) -> Generator[pa.Table, None, None]:
+        """The blocks of each group, as one table. `guess` may be the bytes of an only block."""
+        lead, sizes = self._lead, blocks.raw_size.tolist()
+        keys = list(zip(repeat(lead.store), blocks.shard.tolist(), blocks.offset.tolist()))
+        found = list(map(self._kept.get, keys))
+        missing = [number for number, block in enumerate(found) if block is None]
+        self.decoded += sum(map(sizes.__getitem__, missing))
+        # More blocks would soon push each other out, and they decode faster together.
+        has_room = sum(sizes) <= self._most_kept
+        if len(missing) == 1:  # It is not worth a thread.
+            fetched = (lead.fetch(blocks, number, guess) for number in missing)
+        else:
+            fetched = lead.fetch_each(blocks, missing)
 
-        requests: list[Callable[[], Any]] = [partial(reader.blocks, shard), guess]
-        table, guessed = map_ahead(lambda request: request(), requests, is_remote=True)
-        self._tables.put(shard, table, 1)
-        return cast(LikelyBytes | None, guessed)
+        def table_of(number: int) -> pa.Table:
+            if (table := found[number]) is None:
+                table = lead.decode(blocks, number, next(fetched))
+                if has_room:
+                    self._kept.put(keys[number], table, sizes[number])
+            return table
 
-    def _block(self, spans: Spans, key: tuple[int, int], guess: LikelyBytes | None) -> pa.Table:
-        if (block := self._blocks.get(key)) is None:
-            block = self._reader.read(spans, key[1], guess.of(spans, key[1]) if guess else None)
-            self._blocks.put(key, block, size := int(spans.raw_size[key[1]]))
-            self.decoded += size
-        return block
+        with closing(fetched):
+            for group in map(range, edges, edges[1:]):
+                if has_room or any(found[number] is not None for number in group):
+                    yield pa.concat_tables(map(table_of, group))
+                else:
+                    yield lead.decode_together(blocks, group, list(islice(fetched, len(group))))
 
-    def _tables_of(self, shards: set[int]) -> dict[int, Spans]:
-        """The shards' block tables."""
-        tables = {n: table for n in shards if (table := self._tables.get(n)) is not None}
-        missing = sorted(shards.difference(tables))
-        on_threads = self._reader.store.is_remote and len(missing) > 1
-        fetched = map_ahead(self._reader.blocks, missing, on_threads)
-        for shard, table in zip(missing, fetched, strict=True):
-            self._tables.put(shard, table, 1)
-            tables[shard] = table
-        return tables
+
+def _rows_of(table: pa.Table, rows: Ints) -> pa.Table:
+    """Like `table.take`, which first copies all the blocks into one."""
+    blocks = table.to_batches()
+    if not 1 < len(blocks) >= len(rows) / _FEW_IN_A_BLOCK:
+        return table.take(arrays.from_numpy(rows))
+    firsts = offsets_of(np.array(list(map(len, blocks))))
+    numbers = firsts.searchsorted(rows, side="right") - 1
+    places = zip(numbers.tolist(), (rows - firsts[numbers]).tolist(), strict=True)
+    picked = [blocks[number].slice(row, 1) for number, row in places]
+    return pa.Table.from_batches([pa.concat_batches(picked)])

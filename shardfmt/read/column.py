@@ -1,8 +1,6 @@
 """A stretch of one column as one array, fetching no more than the blocks that hold it."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -11,21 +9,25 @@ from shardfmt.errors import UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array
 from shardfmt.format.to_python import column_values
-from shardfmt.read.reader import Reader, Spans
-from shardfmt.read.samples import as_struct, hex_ids
-from shardfmt.storage.ahead import map_ahead
+from shardfmt.read.reader import Reader
+from shardfmt.read.samples import hex_ids
+from shardfmt.read.scan import scan, stored_range
 
 
 def read_column(reader: Reader, name: str, rows: range) -> Array:
+    """Some rows of a column as one NumPy array. `rows` count among the selected samples."""
     if name == types.INDEX:
-        return np.arange(rows.start, rows.stop)
-    reader.chosen_columns([name])
+        numbers = np.arange(rows.start, rows.stop)
+        return reader.selection.positions(numbers) if reader.selection else numbers
+    columns = reader.chosen_columns([name])
     kind = types.ID_TYPE if name == types.ID else reader.schema.field(name).type
     convert = functools.partial(_as_array, reader, name)
     column = convert(pa.nulls(0, kind))
     done = 0
-    for block in _blocks(reader, rows):
-        values = convert(as_struct(block, pa.struct({name: kind})).field(0))
+    scanned = scan(reader, columns, stored_range(reader, rows.start, rows.stop))
+    for values in (
+        convert(block) for _, table in scanned for block in table[name].chunks if len(block)
+    ):
         if not done:
             column = np.empty((len(rows), *values.shape[1:]), values.dtype)
         if values.shape[1:] != column.shape[1:]:
@@ -54,36 +56,6 @@ def _as_array(reader: Reader, name: str, values: pa.Array) -> Array:
     if len({np.shape(tensor) for tensor in tensors}) > 1:
         raise _not_uniform(reader, name, "arrays of different shapes")
     return np.array(tensors)
-
-
-def _blocks(reader: Reader, rows: range) -> Iterator[pa.RecordBatch]:
-    def read(span: tuple[Spans, int]) -> tuple[Spans, int, bytes]:
-        return *span, reader.fetch(*span)
-
-    with closing(map_ahead(read, _spans(reader, rows), reader.store.is_remote)) as fetched:
-        for spans, number, data in fetched:
-            first = int(spans.first_sample[number])
-            for block in reader.decode(spans, number, data).to_batches():
-                yield block[max(0, rows.start - first) : rows.stop - first]
-                first += len(block)
-
-
-def _spans(reader: Reader, rows: range) -> Iterator[tuple[Spans, int]]:
-    """The runs that lie within `rows`, and single blocks at its two ends."""
-    runs = reader.runs
-    for run in _overlapping(runs, rows):
-        first, end = runs.first_sample[run : run + 2].tolist()
-        if rows.start <= first and end <= rows.stop:
-            yield runs, run
-        else:
-            blocks = reader.blocks(int(runs.shard[run]))
-            shared = range(max(first, rows.start), min(end, rows.stop))
-            yield from ((blocks, block) for block in _overlapping(blocks, shared))
-
-
-def _overlapping(spans: Spans, rows: range) -> range:
-    first, last = spans.first_sample.searchsorted([rows.start, rows.stop - 1], side="right") - 1
-    return range(first, last + 1) if rows else range(0)
 
 
 def _not_uniform(reader: Reader, name: str, what: str) -> UsageError:

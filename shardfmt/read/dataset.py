@@ -3,27 +3,34 @@
 import functools
 import operator
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from typing import Any, overload
 
+import numpy as np
 import pyarrow as pa
 
 from shardfmt import options
+from shardfmt.errors import UsageError
 from shardfmt.format import arrays
 from shardfmt.format.types import ID
 from shardfmt.format.versions import version_label
 from shardfmt.plan.cluster import without_replicas
 from shardfmt.plan.lanes import lane_starts
+from shardfmt.read import views
 from shardfmt.read.blocks import Blocks
 from shardfmt.read.column import read_column
-from shardfmt.read.ids import IdIndex, id_bytes
+from shardfmt.read.ids import IdIndex, IdSet, id_bytes, positions_of
+from shardfmt.read.join import JoinedReader, content_of
+from shardfmt.read.late import Unread, completed
 from shardfmt.read.opening import open_reader
 from shardfmt.read.reader import Reader
-from shardfmt.read.samples import Sample, as_struct, hex_ids, sample_type, to_samples
+from shardfmt.read.recent import Recent
+from shardfmt.read.samples import Sample, sample_type, to_samples, with_text_ids
+from shardfmt.read.scan import count, scan, scan_stored
 from shardfmt.storage import Location
 from shardfmt.storage.cache import CacheOption
 
 _KEPT_BYTES = 16 * 2**20
+_MOST_INDEXED = 50_000_000  # Their index takes 1.2 GB.
 
 
 def open(
@@ -45,15 +52,20 @@ def open(
 
 
 class Dataset:
-    """The samples of a dataset, by position. Get one from `shardfmt.open`.
+    """A stored dataset, whose samples can be read by position. Get one from `shardfmt.open`.
 
-    A sample is a dict of the columns, `__id__` and `__index__`.
+    Reading one sample decodes its whole block, and the last 16 MiB of blocks stay in memory. So
+    iterate, or use `take` for many positions. For training, use a `StreamingDataset`.
+
+    A sample is a dict of the columns, `__id__` and `__index__`. `select`, `exclude` and `join` give
+    views, which are datasets too. A view counts positions from 0 among its own samples, but their
+    `__index__` stays the stored position.
     """
 
     def __init__(self, _reader: Reader) -> None:
         self._reader = _reader
-        self._kind = sample_type(_reader, _reader.schema.names)
-        self._blocks = Blocks(_reader, _KEPT_BYTES)
+        self._kept = Recent[pa.Table](_KEPT_BYTES)
+        self._access: dict[tuple[str, ...] | None, tuple[Blocks, pa.StructType]] = {}
 
     @property
     def schema(self) -> pa.Schema:
@@ -63,15 +75,15 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         """A hash of the content, which does not depend on where or how well it is compressed."""
-        return self._reader.manifest.fingerprint
+        return content_of(self._reader)
 
     @property
     def version(self) -> str:
-        """What to pass as `version` to open this one again."""
+        """What to pass as `version` to open this one again, or the one that this is a view of."""
         return version_label(self._reader.number, self._reader.manifest)
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return count(self._reader)
 
     @overload
     def __getitem__(self, index: int) -> Sample: ...
@@ -82,43 +94,66 @@ class Dataset:
             return self.take(range(len(self))[index])
         return self.take([index])[0]
 
-    def take(self, indices: Iterable[int]) -> list[Sample]:
-        """The samples at these positions, in this order. Each block is read once."""
-        wanted = [self._position(index) for index in indices]
-        samples: dict[int, Sample] = {}
-        for places, table in self._blocks.pick(wanted):
-            found = to_samples(table, [wanted[place] for place in places], self._kind)
-            samples.update(zip(places, found, strict=True))
-        return [samples[place] for place in range(len(wanted))]
+    def take(self, indices: Iterable[int], *, columns: Iterable[str] | None = None) -> list[Sample]:
+        """The samples at these positions, in this order, with all columns or only some.
+
+        Each block is read once, and from a remote store many are read at a time.
+        """
+        wanted, selection = self._positions(indices), self._reader.selection
+        return self._stored(selection.positions(wanted) if selection else wanted, columns)
 
     __getitems__ = take  # torch's DataLoader looks for this name.
 
     def find(self, id: str) -> Sample | None:
         """The first sample with this `__id__`, or None.
 
-        The first call reads the whole dataset, and keeps 24 bytes a sample for the later ones.
+        The first call reads all ids. Of up to 50 million samples it keeps 24 bytes each, for the
+        later calls.
         """
         wanted = id_bytes(id)
-        position = self._ids.first(wanted)
-        return None if position is None else self[position]
+        if len(self) <= _MOST_INDEXED:
+            position = self._ids.first(wanted)
+            return None if position is None else self[position]
+        found = filter(len, positions_of(self._reader, IdSet([id])))
+        return next((self._stored(indices[:1], None)[0] for indices in found), None)
+
+    def select(self, where: Any) -> "Dataset":
+        """A view of some samples, in their stored order. Nothing is rewritten.
+
+        Args:
+            where: A boolean for each sample, or positions, or a `pyarrow.compute` expression such
+                as `pc.field("score") > 0.5`. An expression reads only the columns that it names.
+        """
+        return Dataset(views.select(self._reader, where))
+
+    def exclude(self, ids: Iterable[str]) -> "Dataset":
+        """A view without any sample that has one of these ids. Unknown ids are passed over."""
+        return Dataset(views.exclude(self._reader, ids))
+
+    def join(self, other: "Dataset", *, columns: Iterable[str] | None = None) -> "Dataset":
+        """A view with the columns of `other`, or some, beside these. Nothing is rewritten.
+
+        Both must have the same ids in the same order.
+        """
+        if not isinstance(other, Dataset):
+            raise UsageError(f"join() takes a Dataset from shardfmt.open, not {other!r:.60}.")
+        return Dataset(views.join(self._reader, other._reader, columns))
 
     def __iter__(self) -> Iterator[Sample]:
-        first = 0
-        for block in self._all_blocks():
-            indices = list(range(first, first + len(block)))
-            yield from to_samples(pa.Table.from_batches([block]), indices, self._kind)
-            first += len(block)
+        names = self._reader.chosen_columns(None)
+        kind = sample_type(self._reader, names)
+        for indices, table in scan_stored(self._reader, names):
+            unread = Unread.among(self._reader, table, kind, np.arange(len(table)))
+            yield from completed(to_samples(table, indices.tolist(), kind), unread)
 
     def to_arrow(self, *, columns: Iterable[str] | None = None, ids: bool = False) -> pa.Table:
         """The whole dataset, or some columns, in memory. With `ids`, a column `__id__` too."""
-        fields = [self.schema.field(name) for name in self._reader.chosen_columns(columns)]
+        names = self._reader.chosen_columns(columns)
+        fields = [self.schema.field(name) for name in names]
         schema = pa.schema([*fields, (ID, pa.string())] if ids else fields)
         batches = []
-        for block in self._all_blocks():
-            held = arrays.split_struct(as_struct(block, pa.struct(fields)))
-            if ids:
-                held[ID] = pa.array(hex_ids(block[ID]))
-            batches.append(pa.RecordBatch.from_struct_array(arrays.join_struct(held, len(block))))
+        for _, table in scan(self._reader, names):
+            batches += (with_text_ids(table) if ids else table.select(names)).to_batches()
         return pa.Table.from_batches(batches, schema)
 
     def column(self, name: str, *, rank: int = 0, world_size: int = 1) -> arrays.Array:
@@ -134,28 +169,49 @@ class Dataset:
 
     def __repr__(self) -> str:
         location, names = self._reader.store.location, self.schema.names
-        return f"<shardfmt.Dataset {location!r}: {len(self):,} samples, columns {names}>"
+        stored = f" of {len(self._reader):,}" if self._reader.selection else ""
+        return f"<shardfmt.Dataset {location!r}: {len(self):,}{stored} samples, columns {names}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._reader,)
 
+    @property
+    def _is_view(self) -> bool:
+        return self._reader.selection is not None or isinstance(self._reader, JoinedReader)
+
     @functools.cached_property
     def _ids(self) -> IdIndex:
-        return IdIndex(self._all_blocks(), len(self))
+        return IdIndex(self._reader)
 
-    def _position(self, index: int) -> int:
-        try:
-            return range(len(self))[operator.index(index)]
-        except IndexError:
-            raise IndexError(f"There is no sample {index}: there are {len(self):,}.") from None
-        except TypeError:
-            raise TypeError(
-                f"A sample is found by its position, not by {index!r:.60}. "
-                "Use take() for several samples, find() for an id, and to_arrow() for columns."
-            ) from None
+    def _positions(self, indices: Iterable[int]) -> arrays.Ints:
+        positions, found = range(len(self)), []
+        for index in indices.tolist() if hasattr(indices, "tolist") else indices:
+            if isinstance(index, bool):
+                raise TypeError(
+                    f"A sample is found by its position, not by {index}. For a mask, use select()."
+                )
+            try:
+                found.append(positions[operator.index(index)])
+            except IndexError:
+                raise IndexError(f"There is no sample {index}: there are {len(self):,}.") from None
+            except TypeError:
+                raise TypeError(
+                    f"A sample is found by its position, not by {index!r:.60}. "
+                    "Use take() for several samples, find() for an id, and to_arrow() for columns."
+                ) from None
+        return np.array(found, np.int64)
 
-    def _all_blocks(self) -> Iterator[pa.RecordBatch]:
-        runs = self._reader.runs
-        with closing(self._reader.fetch_runs(range(len(runs)))) as fetched:
-            for run, data in enumerate(fetched):
-                yield from self._reader.decode(runs, run, data).to_batches()
+    def _stored(self, indices: arrays.Ints, columns: Iterable[str] | None) -> list[Sample]:
+        """The samples at these stored positions."""
+        names = None if columns is None else self._reader.chosen_columns(columns)
+        if names not in self._access:
+            kind = sample_type(self._reader, self._reader.chosen_columns(names))
+            self._access[names] = Blocks(self._reader.only(names), self._kept), kind
+        blocks, kind = self._access[names]
+        samples, order, unread = list[Sample](), list[int](), list[Unread]()
+        for places, table in blocks.pick(indices):
+            unread += Unread.among(self._reader, table, kind, len(samples) + np.arange(len(table)))
+            samples += to_samples(table, indices[places].tolist(), kind)
+            order += places.tolist()
+        by_place = dict(zip(order, completed(samples, unread), strict=True))
+        return [by_place[place] for place in range(len(order))]

@@ -5,46 +5,40 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardfmt.format import arrays, types
+from shardfmt.format import types
+from shardfmt.format.label_columns import USUAL_TOKENS
+from shardfmt.format.token_columns import is_mask
 from shardfmt.format.versions import version_label
 from shardfmt.read.reader import Reader
+from shardfmt.read.trained_share import trained_shares
 
 # Bins end at powers of two, as rows do, so that users can read off how many samples would fit.
 _BIN_ENDS = np.array([0, *(2**power for power in range(33))])
-_SAMPLED_RUNS = 8
 
 
 def describe_dataset(reader: Reader) -> dict[str, Any]:
     manifest = reader.manifest
-    lists = [name for name in manifest.lists if len(reader) and name != types.LOSS_MASK]
-    has_mask = len(reader) and types.LOSS_MASK in manifest.lists
+    lists = [name for name in manifest.lists if len(reader) and not is_mask(name)]
+    trained = trained_shares(reader)
+    usual = [trained.pop(name) for name in USUAL_TOKENS if name in trained]
+    large = {name: int(reader.run_large(name).sum()) for name in sorted(reader.large_columns)}
     return {
         "format": manifest.format,
         "version": version_label(reader.number, manifest),
         "fingerprint": manifest.fingerprint,
         "samples": len(reader),
         "shards": len(manifest.shards),
-        "stored_bytes": sum(shard.size for shard in manifest.shards),
-        "raw_bytes": int(reader.runs.raw_size.sum()),
+        "stored_bytes": manifest.stored_size,
+        "raw_bytes": int(reader.runs.raw_size.sum()) + sum(large.values()),
+        "large_bytes": large,
+        "compression": sorted({shard.compression for shard in manifest.shards}),
         "columns": {field.name: types.describe(field.type) for field in reader.schema},
         "tokenizer": msgspec.to_builtins(manifest.tokenizer),
         "made_with": manifest.made_with,
         "lengths": {name: _lengths(reader, name) for name in lists},
-        **({"trained": _trained(reader)} if has_mask else {}),
+        **({"trained": usual[0]} if usual else {}),
+        **({"trained_by_column": trained} if trained else {}),
     }
-
-
-def _trained(reader: Reader) -> dict[str, Any]:
-    """The share of tokens that the mask marks, in runs from all over the samples that have one."""
-    tokens = reader.run_tokens(types.LOSS_MASK)
-    runs = np.flatnonzero(tokens)
-    count = min(len(runs), _SAMPLED_RUNS)
-    chosen = runs[(2 * np.arange(count) + 1) * len(runs) // max(1, 2 * count)].tolist()
-    marked = 0
-    for run, data in zip(chosen, reader.fetch_runs(chosen), strict=True):
-        for masks in reader.decode(reader.runs, run, data)[types.LOSS_MASK].chunks:
-            marked += int(np.count_nonzero(arrays.to_numpy(arrays.split_list(masks)[1])))
-    return {"share": marked / max(1, int(tokens[chosen].sum())), "exact": count == len(runs)}
 
 
 def _lengths(reader: Reader, column: str) -> dict[str, Any]:

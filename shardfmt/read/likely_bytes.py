@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from shardfmt.format.shard import BLOCK_SIZE
-from shardfmt.read.reader import Reader, Spans
+from shardfmt.format.manifest import FORMAT
+from shardfmt.read.reader import Reader
+from shardfmt.read.spans import Spans
 
 # In blocks, to either side: a sample may lie at one end of its block, and samples differ in size.
 _REACH = 1.5
+_OLD_BLOCK_SIZE = 2**18  # The run table of formats 1 and 2 does not count a run's blocks.
 _MOST_RUNS = 2**17  # A larger run table, of several MB, takes longer than the trips that it saves.
 
 
@@ -34,12 +36,15 @@ def fetch_around(reader: Reader, index: int) -> LikelyBytes:
     """The bytes that hold a sample's block if the samples of its run are about equally large."""
     runs = reader.runs
     run = int(runs.first_sample.searchsorted(index, side="right")) - 1
-    first, stop = runs.first_sample[run : run + 2].tolist()
+    first, stop = runs.first_sample[run], runs.first_sample[run] + runs.samples[run]
     middle = (index - first + 0.5) / (stop - first)
-    reach = _REACH * max(BLOCK_SIZE / max(1, runs.raw_size[run]), 1 / (stop - first))
+    shard = reader.manifest.shards[runs.shard[run]]
+    blocks = (
+        reader.run_blocks[run] if shard.format == FORMAT else runs.raw_size[run] / _OLD_BLOCK_SIZE
+    )
+    reach = _REACH / max(1, min(blocks, stop - first))
     start, end = (
         int(runs.offset[run] + runs.size[run] * share)
         for share in (max(0, middle - reach), min(1, middle + reach))
     )
-    file = reader.manifest.shards[runs.shard[run]].file
-    return LikelyBytes(start, reader.store.read(file, start, end - start))
+    return LikelyBytes(start, reader.store.read(shard.file, start, end - start))

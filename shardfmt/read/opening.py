@@ -42,7 +42,11 @@ def open_reader(
 
 
 def versions(path: Location, *, split: str | None = None) -> list[dict[str, Any]]:
-    """Each version's `version`, `number`, `samples`, `bytes` and `fingerprint`, oldest first."""
+    """List a dataset's versions, oldest first.
+
+    Each is a dict of `version` (what to pass to `open`), `number`, `samples`, `bytes` and
+    `fingerprint`.
+    """
     newest = open_reader(path, split)
     store, numbers = newest.store, range(1, newest.number + 1)
     manifests = map_ahead(lambda number: read_manifest(store, number), numbers, store.is_remote)
@@ -51,7 +55,7 @@ def versions(path: Location, *, split: str | None = None) -> list[dict[str, Any]
             "version": version_label(number, newest.manifest),
             "number": number,
             "samples": manifest.samples,
-            "bytes": sum(shard.size for shard in manifest.shards),
+            "bytes": manifest.stored_size,
             "fingerprint": manifest.fingerprint,
         }
         for number, manifest in zip(numbers, manifests, strict=True)

@@ -9,8 +9,10 @@ from pyarrow import types as pt
 
 from shardfmt.format import arrays, types
 from shardfmt.format.casts import conform
+from shardfmt.format.from_python import from_texts
 from shardfmt.format.to_python import column_values, number_lists, records
 from shardfmt.format.types import ID, ID_TYPE, INDEX
+from shardfmt.read import large
 from shardfmt.read.reader import Reader
 
 Sample = dict[str, Any]
@@ -25,8 +27,9 @@ def sample_type(reader: Reader, columns: Sequence[str]) -> pa.StructType:
 
 
 def compact_type(reader: Reader, kind: pa.StructType) -> pa.StructType:
-    """`kind` with its integers as narrow as all the shards allow, to hold many samples in."""
-    return _narrowed(kind, [pa.struct(schema) for schema in reader.shard_schemas.values()])
+    """A type to hold many samples in: `kind` with narrow integers and with references."""
+    stored = [pa.struct(schema) for schema in reader.shard_schemas.values()]
+    return large.held_type(reader, _narrowed(kind, stored))
 
 
 def as_struct(block: pa.RecordBatch, kind: pa.StructType) -> pa.StructArray:
@@ -55,13 +58,18 @@ def joined_samples(tables: Iterable[pa.Table], kind: pa.StructType) -> pa.Struct
 
 
 def to_samples(stored: pa.Table, indices: list[int], kind: pa.StructType) -> list[Sample]:
-    """`stored` may have narrower types than `kind`, and other columns."""
+    """Turn stored rows into dicts. `stored` may have narrower types than `kind`, and more columns.
+
+    A column of references gives None, until `late.completed` reads its values.
+    """
     columns: dict[str, list[Any]] = {}
     for field in kind:
         is_stored = stored.schema.get_field_index(field.name) >= 0
         blocks = stored[field.name].chunks if is_stored else [pa.nulls(len(stored))]
         if field.name == ID:
             columns[ID] = hex_ids(arrays.concat(blocks))
+        elif types.is_references(blocks[0].type):
+            columns[field.name] = [None] * len(stored)
         elif types.is_bytes(field.type):  # Joining these blocks first would be a costly copy.
             columns[field.name] = [value for block in blocks for value in block.to_pylist()]
         else:
@@ -75,6 +83,12 @@ def hex_ids(ids: pa.Array) -> list[str]:
     size = ID_TYPE.byte_width
     data = memoryview(ids.buffers()[1])[ids.offset * size : (ids.offset + len(ids)) * size]
     return data.hex(" ", size).split(" ")
+
+
+def with_text_ids(samples: pa.Table) -> pa.Table:
+    ids = [from_texts(hex_ids(block)) for block in samples[ID].chunks]
+    column = pa.chunked_array(ids, pa.string())
+    return samples.set_column(samples.column_names.index(ID), ID, column)
 
 
 def _values(stored: pa.Array, kind: pa.DataType) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
@@ -19,7 +18,9 @@ class Cancelled(Exception):
 
 
 class Activity:
-    """Storage code finds it through `current`, so that it need not pass through every call.
+    """The reads of one consumer, such as a pass over a dataset: their counts, and their cancelling.
+
+    Storage code finds it through `current`, so that it need not pass through every call.
 
     An activity with a `parent` is a part of that one's work. It counts towards the parent and is
     cancelled with it, but can also be cancelled alone.
@@ -27,7 +28,7 @@ class Activity:
 
     def __init__(self, parent: "Activity | None" = None) -> None:
         self._parent = parent
-        self._counts = Counter[str]()
+        self._counts = dict[str, int]()
         self._lock = threading.Lock()
         # Not an Event: the garbage collector may cancel while its thread holds the Event's lock.
         self._is_cancelled = False
@@ -46,14 +47,15 @@ class Activity:
             self._parent.count(**amounts)
             return
         with self._lock:
-            self._counts.update(amounts)
+            for name, amount in amounts.items():
+                self._counts[name] = self._counts.get(name, 0) + amount
 
     def take_counts(self) -> dict[str, int] | None:
         """What was counted since the last call, if anything."""
         if not self._counts:
             return None
         with self._lock:
-            counts, self._counts = dict(self._counts), Counter()
+            counts, self._counts = self._counts, {}
         return counts
 
     def cancel(self) -> None:

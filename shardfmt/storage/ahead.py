@@ -12,8 +12,10 @@ from shardfmt.storage.background import Background
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+SMALL_IN_FLIGHT = 32
+"""For requests of a block or so, whose time is nearly all latency."""
 _IN_FLIGHT = 8
-_AHEAD = 24
+_WAITING = 16
 
 
 def map_ahead(
@@ -21,6 +23,7 @@ def map_ahead(
     items: Iterable[_Item],
     is_remote: bool,
     activity: Activity | None = None,
+    in_flight: int = _IN_FLIGHT,
 ) -> Generator[_Result, None, None]:
     """Like `map`, and for a remote store on threads. Closing it cancels `activity`.
 
@@ -30,11 +33,11 @@ def map_ahead(
     if not is_remote:
         yield from (activity.run(function, item) for item in left)
         return
-    threads = Background("fetch", activity, _IN_FLIGHT)
+    threads = Background("fetch", activity, in_flight)
     coming: deque[Future[_Result]] = deque()
     try:
         while True:
-            for item in islice(left, _AHEAD - len(coming)):
+            for item in islice(left, in_flight + _WAITING - len(coming)):
                 coming.append(threads.submit(function, item))
             if not coming:
                 return

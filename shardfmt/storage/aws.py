@@ -20,6 +20,8 @@ PAYER_SETTING = "AWS_REQUEST_PAYER"
 
 @dataclass(frozen=True)
 class Connection:
+    """An S3 client, and what has been learnt about its credentials and buckets."""
+
     client: Any
     is_signed: bool
     buckets_without_md5: set[str] = field(default_factory=set)

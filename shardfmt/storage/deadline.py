@@ -37,7 +37,7 @@ def within(seconds: float, function: Callable[..., _Result], *arguments: object)
 
 
 def try_briefly(clean_up: Callable[..., object], *arguments: object) -> None:
-    """For a clean-up that `gc` can also do, so that it is not worth minutes of retries."""
+    """Try a clean-up for a few seconds. `gc` can do it later, so it is not worth long retries."""
     if sys.is_finalizing():  # A generator was left suspended. Starting a thread would now hang.
         return
     with suppress(StorageError, Transient):

@@ -23,6 +23,11 @@ _SYSTEMS: PerProcess[dict[str, Any]] = PerProcess(dict)
 
 
 class FsspecStore(RemoteStore):
+    """A folder in any store that fsspec knows.
+
+    Such a store has its own retries, and perhaps no time-out, so each call gets a deadline here.
+    """
+
     def __init__(self, url: str) -> None:
         self._url = url
         self.location = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)  # Without a password.

@@ -25,7 +25,12 @@ class _WebContact(Contact):
 
 
 class HttpStore(RemoteStore):
-    """A user name, password or query in the URL goes with every request, and into no message."""
+    """A folder on a web server, which can be read but neither listed nor written.
+
+    A user name, password or query in the URL goes with every request, and into no message. A
+    redirect is followed once for each file, and again when its target expires. `http_proxy`,
+    `https_proxy`, `all_proxy` and `no_proxy` apply.
+    """
 
     _contact: _WebContact
 

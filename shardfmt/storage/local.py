@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,9 +21,19 @@ DRAFT_PATTERN = r"\.shardfmt-[0-9a-f]{16}\.tmp"
 
 _SYNC_IN_BACKGROUND = 2**24
 _MOST_ATTEMPTS = 100
+_MOST_KEPT_OPEN = 64  # In a process. Beyond that, each reader keeps only as many as it has, or one.
+_READ_UNSEEN = 2**24  # Memory for more is taken only once the file is seen to be that long.
+
+_kept_open: set[int] = set()
 
 
 class LocalStore(Store):
+    """A folder on a local or network disk.
+
+    A file is written under a temporary name, and takes its own only once it is whole. `create` uses
+    a hard link for that, or renames on a mount that has no links.
+    """
+
     def __init__(self, path: str) -> None:
         self.location = path
         # Absolute, so that a later change of working directory does not move the dataset.
@@ -47,6 +57,25 @@ class LocalStore(Store):
                 return b"".join(parts)
             finally:
                 os.close(file)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Generator[bytes, None, None]:
+        # Opening a file costs more than a small read, and on a network disk a round trip.
+        root, files = str(self._root), dict[str, int]()
+        try:
+            for name, start, size in ranges:
+                try:
+                    if (file := files.get(name)) is None:
+                        if files and len(_kept_open) >= _MOST_KEPT_OPEN:
+                            _close_kept(files.popitem()[1])
+                        file = files[name] = os.open(f"{root}/{name}", os.O_RDONLY)
+                        _kept_open.add(file)
+                    data = os.pread(file, size, start) if size <= _READ_UNSEEN else b""
+                except OSError as error:
+                    raise _fault("read", self.locate(name), error) from error
+                yield data if len(data) == size else self.read(name, start, size)
+        finally:
+            for file in files.values():
+                _close_kept(file)
 
     def open(self, name: str) -> BinaryIO:
         with _explained("read", self.locate(name)):
@@ -218,6 +247,11 @@ def _sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _close_kept(file: int) -> None:
+    _kept_open.discard(file)
+    os.close(file)
 
 
 @contextmanager

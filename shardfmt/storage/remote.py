@@ -27,6 +27,8 @@ _FIRST_READ, _LONGEST_READ = 2**18, 2**23
 
 @dataclass(frozen=True)
 class Reply:
+    """What a server gave for a request of some bytes."""
+
     data: bytes
     total: int
     """The size of the whole file."""
@@ -44,7 +46,10 @@ class Contact:
 
 
 class RemoteStore(Store):
-    """Subclasses make single attempts, and raise `Transient` for faults that may pass."""
+    """The base of the stores across a network, which retries their requests.
+
+    A subclass makes single attempts, and raises `Transient` for a fault that may pass.
+    """
 
     is_remote = True
 

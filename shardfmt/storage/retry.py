@@ -35,7 +35,7 @@ def patience() -> float:
 
 
 def short_patience() -> float:
-    """For faults that seldom pass: wrong bytes, and a server that has never answered."""
+    """Seconds to retry faults that seldom pass: wrong bytes, or a server that never answered."""
     return patience() / 10
 
 

@@ -26,6 +26,8 @@ _PAGE_SIZE = 2**18  # About the bytes in a full page of a listing.
 
 
 class S3Store(RemoteStore):
+    """A prefix in an S3 bucket. `create` is a conditional write, with `If-None-Match`."""
+
     hides_missing_files = True
     _contact: S3Contact
 

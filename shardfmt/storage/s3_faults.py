@@ -43,7 +43,11 @@ _LOOK_UP_PAUSES = (0.2, 0.8, 2.0)
 
 @dataclass
 class S3Contact(Contact):
-    """The meaning of a refusal depends on what has worked with this bucket before."""
+    """What has worked with one bucket so far, which decides what a refusal means.
+
+    A metadata service or a credential helper can be slow when many ranks start at once. So if a
+    helper fails, or an anonymous request is refused, credentials are looked up three more times.
+    """
 
     bucket: str = ""
     was_signed: bool | None = None

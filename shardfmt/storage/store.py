@@ -1,8 +1,9 @@
 """What the layers above need from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import starmap
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from shardfmt.errors import DamageError, NotFoundError
@@ -15,6 +16,8 @@ Check = Callable[[bytes], bool]
 
 
 class Entry(NamedTuple):
+    """A file in a listing."""
+
     name: str
     size: int
     modified: float
@@ -78,6 +81,10 @@ class Store(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file if it is there."""
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Generator[bytes, None, None]:
+        """`read` for each name, start and size in turn. Each is read when it is taken."""
+        yield from starmap(self.read, ranges)
 
     def files(self) -> Iterator[str]:
         return (entry.name for entry in self.entries())

@@ -53,7 +53,7 @@ class Uploads:
 
 
 class SpooledDraft(Draft):
-    """Waits in a temporary file without a name, so that even a kill leaves nothing behind."""
+    """A draft that awaits its upload in a nameless file, so that a kill leaves nothing behind."""
 
     def __init__(self, upload: Callable[[str, BinaryIO], object]) -> None:
         self._upload, self._activity = upload, Activity()

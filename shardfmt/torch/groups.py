@@ -13,7 +13,7 @@ from shardfmt.errors import UsageError
 
 
 def process_group(group: Any) -> Any:
-    """For a collective. A mesh of one dimension stands for its group, as in `data_parallel`."""
+    """The group for a collective. A mesh of one dimension stands for its group."""
     if not isinstance(group, DeviceMesh):
         return group
     if group.ndim > 1:
@@ -65,7 +65,7 @@ def check_agreement(
 
 
 def _gathered(data: bytes, group: Any) -> list[bytes]:
-    """As tensors, since `all_gather_object` would unpickle what the others send."""
+    """All ranks' values. They travel as tensors, since `all_gather_object` would unpickle them."""
     device = collective_device(group, torch.device("cpu"))
     size = torch.tensor([len(data)], device=device)
     dist.all_reduce(size, dist.ReduceOp.MAX, group)

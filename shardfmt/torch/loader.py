@@ -1,6 +1,6 @@
 """Whole batches, epochs, and a state to resume from: the core of `StreamingDataLoader`."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -10,12 +10,19 @@ from torch.utils.data import DataLoader, default_collate
 from shardfmt import options
 from shardfmt.batch.cursor import Cursor, Pass
 from shardfmt.errors import UsageError
-from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
+from shardfmt.plan.history import Position
 from shardfmt.plan.layouts import Pack
-from shardfmt.plan.state import Position
+from shardfmt.read.dataset import Dataset
+from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import COUNTERS
-from shardfmt.torch.batches import BatchBuilder, Built, Collator, with_asked_attention
+from shardfmt.torch.batches import (
+    TRANSFORM_ERRORS,
+    BatchBuilder,
+    Built,
+    Collator,
+    with_asked_attention,
+)
 from shardfmt.torch.dataset import RankDataset
 from shardfmt.torch.workers import WorkerPool
 
@@ -35,7 +42,14 @@ _NEUTRAL = {
 
 # Users get this class as `StreamingDataLoader`, a subclass in `integrations` with its docstring.
 class BatchLoader(DataLoader[Any]):
-    """Yields a `StreamingDataset`'s batches, and moves to the next epoch after each whole pass.
+    """A loader that yields a `StreamingDataset`'s batches, epoch after epoch, and can resume.
+
+    It builds whole batches at once, which is much faster than torch's collation of rows. In return
+    it takes no sampler: the dataset decides the batches and their order.
+
+    Each iteration over the loader is a pass, with a position of its own. A whole pass moves the
+    loader to the next epoch, and one that is broken off moves nothing. A run by steps has no
+    epochs. The loader then has one position, and every pass goes on from it.
 
     Args:
         num_workers: Worker processes. They do not change the batches, and tokens rarely need any.
@@ -57,7 +71,7 @@ class BatchLoader(DataLoader[Any]):
             raise UsageError(
                 f"StreamingDataLoader needs a StreamingDataset, not a {type(dataset).__name__}."
             )
-        batch_size = dataset._cluster.batch_size
+        batch_size = None if dataset._pipeline.budget else dataset._cluster.batch_size
         for name, value in {**_NEUTRAL, "batch_size": batch_size}.items():
             if name in torch_options and torch_options[name] == value:
                 del torch_options[name]
@@ -70,37 +84,90 @@ class BatchLoader(DataLoader[Any]):
         super().__init__(
             dataset, batch_size, num_workers=num_workers, collate_fn=collate_fn, **torch_options
         )
-        self._dataset, self._cursor = dataset, Cursor(dataset._cursor)
+        self._dataset, self._cursor = dataset, dataset._cursor.follower()
         # Loops that were written for a DistributedSampler call this. A bound method would form a
         # cycle, which would keep persistent workers alive after their loader.
         self.sampler.set_epoch = partial(_set_epoch, dataset, self._cursor)  # type: ignore[attr-defined]
-        self._stats: dict[str, float] = {**dict.fromkeys(COUNTERS, 0), "wait_seconds": 0.0}
+        self._stats: dict[str, float] = dict.fromkeys((*COUNTERS, TRANSFORM_ERRORS), 0)
+        self._stats["wait_seconds"] = 0.0
         self._persistent_pool: WorkerPool | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """The same as the dataset's `set_epoch`, but other loaders in mid-epoch are left alone."""
+        """Choose the epoch of later passes, here and on the dataset.
+
+        The dataset's other loaders follow, unless they are in the middle of an epoch. Naming the
+        epoch of a loaded state keeps its place.
+        """
         _set_epoch(self._dataset, self._cursor, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch yielded, as JSON. All ranks give the same at a step."""
-        return states.save(self._dataset._pipeline.identity, self._cursor.position)
+        """The place after the last batch yielded, as JSON. At each step it is equal on all ranks.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the epoch that `state` was saved in."""
-        pipeline = self._dataset._pipeline
-        self._cursor.load(states.load(pipeline.identity, pipeline.blend.rows, state))
+        It describes the pass that yielded last, with two exceptions:
+
+        - A peek inside a pass does not count, once its iterator is dropped. A peek is an inner pass
+          that took one batch, or got no further than the outer pass.
+        - After `load_state_dict`, or after `set_epoch` between passes, it is the place where the
+          next pass will begin.
+        """
+        return self._dataset._saved(self._cursor.position)
+
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],
+        *,
+        allow_changes: bool = False,
+        earlier: Iterable[Dataset] = (),
+    ) -> None:
+        """Resume from a state: the next pass is the rest of its epoch, or of its run by steps.
+
+        Args:
+            allow_changes: Accept other weights, sources, selections and layouts. Each source goes
+                on with the tokens that it has not yet delivered. The changes are logged.
+            earlier: The views that an unfinished pass over a source has used, if they differ from
+                today's. A state holds only their digests.
+        """
+        pipeline, readers = self._dataset._pipeline, _readers_of(earlier)
+        self._cursor.load(pipeline.load(state, allow_changes=allow_changes, earlier=readers))
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps without reading them, also inside a loop. They count as done.
+
+        Every rank must skip the same steps.
+        """
+        dataset, steps = self._dataset, options.whole("steps", steps, 0)
+        blend, ranks = dataset._pipeline.blend, dataset._ranks.resolve()[1]
+        if steps:
+            self._cursor.skip(dataset._cluster.after(blend, self._cursor.position, steps, ranks))
+
+    def samples_at(
+        self, step: int, *, rank: int | None = None, earlier: Iterable[Dataset] = ()
+    ) -> list[dict[str, Any]]:
+        """The samples in a past or future step, with a dict for each piece of a row.
+
+        Its keys are `step`, `rank`, `row`, `source`, `dataset`, `index`, `id`, and under a layout
+        the piece's `start` and `length` in its sample. Filler is left out.
+
+        Args:
+            step: It counts from 0, on through all epochs and resumes.
+            rank: By default all ranks.
+            earlier: The views and datasets that the run used at that step, and has since dropped.
+        """
+        share = self._dataset._share(self._cursor.position)
+        return self._dataset._pipeline.trace(share, _readers_of(earlier)).samples_at(step, rank)
 
     def stats(self) -> dict[str, float]:
         """Totals over this loader's life, from all its workers.
 
         They are `bytes_fetched` from the dataset's store, `requests` to it, `cache_hits`,
-        `retries`, and `wait_seconds`, the time that the consumer has waited for batches.
+        `retries`, `transform_errors`, the rows that `on_error` has made filler, and
+        `wait_seconds`, the time that the consumer has waited for batches.
         """
         return dict(self._stats)
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, on every rank."""
-        return self._dataset._share(Position()).deal.steps
+        """The batches in a whole epoch, or in the whole run by steps, on every rank."""
+        return self._dataset._pipeline.steps or self._dataset._share(Position()).deal.steps
 
     def __iter__(self) -> "BatchIterator":  # type: ignore[override]
         self._dataset._warn(self._dataset._share(self._cursor.start))
@@ -158,15 +225,25 @@ class BatchIterator(Iterator[Any]):
     def restart(self) -> None:
         """Begin again, from where the loader's next pass would."""
         self.close()
-        start = self._cursor.start
-        self._pass = Pass(start, self._loader._dataset._share(start))
+        self._pass = self._cursor.begin(self._loader._dataset._share(self._cursor.start))
         self._stream = self._loader._stream(self._builder, self._pass.share, is_new_pass=True)
 
     @property
     def has_yielded(self) -> bool:
         return self._pass is None or self._pass.done > 0
 
+    @property
+    def latest(self) -> tuple[Share, int]:
+        """The share that the latest batch belongs to, and which of its steps that was."""
+        assert self._pass is not None
+        return self._pass.share, self._pass.done - 1
+
     def __next__(self) -> Any:
+        if self._pass is not None and self._cursor.has_moved(self._pass):
+            if self._cursor.epoch == self._pass.start.epoch:
+                self.restart()
+            else:
+                self.close()
         if (current := self._pass) is None:
             raise StopIteration
         asked = perf_counter()
@@ -207,6 +284,16 @@ class BatchIterator(Iterator[Any]):
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.close()
+
+
+def _readers_of(earlier: Iterable[Dataset]) -> list[Reader]:
+    views = [earlier] if isinstance(earlier, Dataset | str) else list(earlier or ())
+    if others := [each for each in views if not isinstance(each, Dataset)]:
+        raise UsageError(
+            f"earlier takes a list of open datasets and views, not {others[0]!r:.60}. "
+            "Make each as the run did, with shardfmt.open, select and exclude."
+        )
+    return [each._reader for each in views]
 
 
 def _set_epoch(dataset: RankDataset, cursor: Cursor, epoch: int) -> None:

@@ -10,15 +10,17 @@ import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
 from shardfmt import options
-from shardfmt.batch.cursor import Cursor
 from shardfmt.batch.pipeline import Pipeline
+from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Flags, Ints
 from shardfmt.format.types import INDEX
+from shardfmt.plan.history import Position
 from shardfmt.plan.numbering import Numbering
-from shardfmt.plan.state import Position
 from shardfmt.storage.activity import Activity
 from shardfmt.torch.batches import refuse_batch_attention
 from shardfmt.torch.dataset import RankDataset
+from shardfmt.torch.origin import Origin, Place
+from shardfmt.torch.transform import log_failures
 
 _COSTLY = 2**30
 # A pass keeps its stream while another, such as an evaluation, runs inside it.
@@ -26,15 +28,23 @@ _OPEN_STREAMS = 2
 
 
 class RowView(Dataset[Any]):
-    """The rows of all ranks in one epoch. Batch k is meant for rank k mod ranks.
+    """A map-style dataset of all ranks' rows in one epoch.
+
+    Batch k is meant for rank k mod ranks. On several ranks, the length is a whole number of global
+    batches, with the filler last. Rows that are asked for in order are streamed. Any other order is
+    right too, but costs a block for each sample.
 
     A subclass that knows more of the calling loader overrides `_numbering` and `_treat_filler`.
     """
 
     def __init__(self, dataset: RankDataset) -> None:
         refuse_batch_attention(dataset._pipeline.layout)
+        if dataset._pipeline.budget is not None:
+            raise _cannot_keep("the batches of a Budget")
+        if dataset._pipeline.steps is not None:
+            raise _cannot_keep("the order or the place of a run by steps")
         self._dataset, self._pipeline = dataset, dataset._pipeline
-        self._cursor = Cursor(dataset._cursor)
+        self._cursor = dataset._cursor.follower()
         self._readers: dict[int, _BatchReader] = {}
 
     def set_epoch(self, epoch: int) -> None:
@@ -45,13 +55,14 @@ class RowView(Dataset[Any]):
         return len(self._numbering())
 
     def __getitem__(self, index: int) -> Any:
-        """Alone, a row of `Pad` is as wide as the widest, so that it stacks with any other."""
+        """One row. Under `Pad` it is as wide as the widest, so that it stacks with any other."""
         numbering = self._numbering()
         positions, filler = numbering.rows(_numbers([index], len(numbering)))
         _, blank = self._treat_filler(filler)
-        epoch = numbering.share.epoch
-        batch = self._reader().random_access.batch(epoch, positions, blank, widest=True)
-        return self._finished(batch, epoch, positions, filler)[0]
+        start, place = numbering.share.start, Place.of(self._pipeline, numbering.share, positions)
+        batch = self._reader().random_access.batch(start, positions, blank, widest=True)
+        origin = Origin(self._pipeline, place, blank, start, widest=True)
+        return self._finished(batch, origin, filler)[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         numbering = self._numbering()
@@ -61,7 +72,9 @@ class RowView(Dataset[Any]):
         positions, filler = numbering.rows(numbers)
         kept, blank = self._treat_filler(filler)
         batch = self._reader().batch(numbering, numbers, positions[kept], blank[kept])
-        return self._finished(batch, numbering.share.epoch, positions[kept], filler[kept])
+        place = Place.of(self._pipeline, numbering.share, positions[kept])
+        origin = Origin(self._pipeline, place, blank[kept], numbering.share.start)
+        return self._finished(batch, origin, filler[kept])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}
@@ -74,16 +87,25 @@ class RowView(Dataset[Any]):
         """Which of a batch's rows to keep, and which to build as filler and not as plain copies."""
         return np.ones_like(filler), filler
 
-    def _finished(self, batch: Any, epoch: int, positions: Ints, filler: Flags) -> list[Any]:
+    def _finished(self, batch: Any, origin: Origin, filler: Flags) -> list[Any]:
         if isinstance(batch, dict) and INDEX in batch and filler.any():
             batch[INDEX][filler] = -1
-        return self._dataset._rows_of(batch, (epoch, positions.tolist()))
+        rows, failures = self._dataset._transform.transformed(batch, origin)
+        log_failures(failures)
+        return self._dataset._with_attention(rows)
 
     def _reader(self) -> "_BatchReader":
         # A forked worker leaves its parent's alone: the threads did not come with it.
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = _BatchReader(self._pipeline)
         return self._readers[os.getpid()]
+
+
+def _cannot_keep(what: str) -> UsageError:
+    return UsageError(
+        f"A view hands out single rows to any sampler, so it cannot keep {what}. Give the dataset "
+        "itself to a StreamingDataLoader, TrainerMixin or AccelerateLoader."
+    )
 
 
 def _numbers(indices: Iterable[int], length: int) -> Ints:
@@ -105,7 +127,9 @@ class _BatchReader:
         self._has_warned = False
 
     def batch(self, numbering: Numbering, numbers: Ints, positions: Ints, filler: Flags) -> Any:
-        """A stream starts only with a worker's first batch, or its second in a row.
+        """The batch of these numbers, from a stream if they come in order.
+
+        A stream starts only with a worker's first batch, or its second in a row.
 
         Single rows from a random sampler look like batches too, and each would cost a window.
         """
@@ -113,7 +137,7 @@ class _BatchReader:
         workers, batch = worker.num_workers if worker else 1, numbering.batch(numbers)
         if batch is None:
             self._expected = None
-            return self._out_of_order(share.epoch, positions, filler)
+            return self._out_of_order(share.start, positions, filler)
         stride = workers * share.deal.ranks
         series = share.epoch, share.deal, numbering.spread
         request, expected = (series, batch), self._expected
@@ -121,7 +145,7 @@ class _BatchReader:
         stream = self._streams.pop(request, None)  # So that it is not kept after an error.
         if stream is None:
             if request != expected and batch >= stride:
-                return self._out_of_order(share.epoch, positions, filler)
+                return self._out_of_order(share.start, positions, filler)
             stream = self._pipeline.stream(numbering.stream(batch, workers), Activity(), True)
         built = next(stream)
         if batch + stride >= numbering.streamed_batches:
@@ -132,7 +156,7 @@ class _BatchReader:
             self._streams.pop(next(iter(self._streams))).close()
         return built
 
-    def _out_of_order(self, epoch: int, positions: Ints, filler: Flags) -> Any:
+    def _out_of_order(self, start: Position, positions: Ints, filler: Flags) -> Any:
         if not self._has_warned and self.random_access.decoded > _COSTLY:
             self._has_warned = True
             warnings.warn(
@@ -142,4 +166,4 @@ class _BatchReader:
                 "transformers 5), or use shardfmt.TrainerMixin.",
                 stacklevel=2,
             )
-        return self.random_access.batch(epoch, positions, filler)
+        return self.random_access.batch(start, positions, filler)

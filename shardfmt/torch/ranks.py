@@ -16,7 +16,10 @@ from shardfmt.torch.mesh import data_parallel_place
 
 @dataclass(frozen=True)
 class Ranks:
-    """The user's arguments. They are resolved on use, as the process group may come later."""
+    """A user's `rank`, `world_size` and `replication`, any of which may have to be found out.
+
+    They are resolved on each use, since the process group may be started later.
+    """
 
     rank: int | None
     world_size: int | None
@@ -35,7 +38,7 @@ class Ranks:
 
     @classmethod
     def of(cls, rank: int | None, size: int | None, replication: int, group: Any) -> "Ranks":
-        """A group is resolved at once, as it cannot be sent to a worker."""
+        """Check a user's arguments. A group is resolved at once, as workers cannot be sent one."""
         if group is None:
             return cls(rank, size, replication)
         if (rank, size, replication) != (None, None, 1):

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import length_hint
 from typing import Any
 
+from shardfmt.batch.pipeline import Pipeline
 from shardfmt.errors import UsageError
-from shardfmt.plan import state as states
 from shardfmt.plan.cluster import Share
-from shardfmt.plan.state import Identity, Position
+from shardfmt.plan.history import Position
 
 Read = Callable[[Share], Generator[list[Any], None, None]]
 """Gives the rows of each batch in a share."""
+ShareAt = Callable[[Position], Share]
+"""Gives the rank's share from a position on."""
 
 
 @dataclass
@@ -53,32 +55,41 @@ class RowIterator(chain[Any]):
 
     _progress: _Progress
     _batches: Generator[Iterator[Any], None, None]
-    _identity: Identity
+    _pipeline: Pipeline
+    _share_at: ShareAt
+    _start: dict[str, Any] | None = None
+    """The saved form of the share's start. torchdata asks for a state after every batch."""
 
     @classmethod
-    def of(cls, read: Read, share: Share, identity: Identity) -> "RowIterator":
+    def of(cls, read: Read, share: Share, pipeline: Pipeline, share_at: ShareAt) -> "RowIterator":
         progress = _Progress(share)
         batches = progress.batches(read)
         rows: Any = cls.from_iterable(batches)
-        rows._progress, rows._batches, rows._identity = progress, batches, identity
+        rows._progress, rows._batches = progress, batches
+        rows._pipeline, rows._share_at = pipeline, share_at
         return rows  # type: ignore[no-any-return]
 
     def state_dict(self) -> dict[str, Any]:
         progress = self._progress
         rows = progress.begun - length_hint(progress.left)
-        position = states.save(self._identity, Position(progress.share.epoch))
-        return {"position": position, "cluster": self._cluster(), "rows": rows}
+        self._start = self._start or self._pipeline.save(progress.share.start)
+        return {"position": dict(self._start), "cluster": self._cluster(), "rows": rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Before the first row is taken."""
-        epoch = states.load(self._identity, 0, state["position"]).epoch
+        try:
+            start = self._pipeline.load(state["position"])
+        except UsageError as error:
+            raise UsageError(f"{error}\nOnly a StreamingDataLoader can take changes.") from None
         if state["cluster"] != self._cluster():
             raise UsageError(
                 f"The state was saved with {state['cluster']}, but here there are "
                 f"{self._cluster()}.\nUse the same. Only a StreamingDataLoader resumes on others."
             )
-        self._progress.share = replace(self._progress.share, epoch=epoch)
-        self._progress.begun = state["rows"]
+        progress, self._start = self._progress, None
+        first, stride = progress.share.first, progress.share.stride
+        progress.share = self._share_at(start).of_worker(first, stride)
+        progress.begun = state["rows"]
 
     def close(self) -> None:
         self._batches.close()

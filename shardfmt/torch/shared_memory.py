@@ -1,14 +1,14 @@
-"""Handing batches from workers to the main process.
+"""Handing rows from the main process to workers, and batches back.
 
 torch's pipe costs several times as much as reading the data, and so does fresh shared memory for
 each batch. A buffer here keeps its pages from one batch to the next, and lies outside /dev/shm,
-which containers keep small.
+which containers keep small. Only tensors of 8 MiB or more use /dev/shm, while it has ample room.
 
 A message is always pickled before torch sees it. torch would do that on a thread that only prints
 its errors, and the main process would wait for the lost message for ever.
 """
 
-import io
+import mmap
 import os
 import pickle
 import secrets
@@ -18,10 +18,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd, ForkingPickler
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from shardfmt.batch.rows import spans
 from shardfmt.format.arrays import Array
 
 _BUFFER_SIZE = 2**40  # The file is sparse: only what is written takes memory.
@@ -30,7 +32,7 @@ _LARGE_TENSOR = 2**23
 # So many such tensors must fit in /dev/shm, since other workers and ranks look at the same time.
 _ROOM_FOR_TENSORS = 32
 
-_MADE_HERE: "weakref.WeakValueDictionary[str, SharedBuffers]" = weakref.WeakValueDictionary()
+_BY_NAME: "weakref.WeakValueDictionary[str, SharedBuffers]" = weakref.WeakValueDictionary()
 
 
 class SharedBuffers:
@@ -42,24 +44,42 @@ class SharedBuffers:
     def __init__(self) -> None:
         self._name = secrets.token_hex(8)
         self._file: int | None = None
-        _MADE_HERE[self._name] = self
+        self._mapped: dict[int, memoryview] = {}
+        _BY_NAME[self._name] = self
         with suppress(AttributeError, OSError):
             self._own(os.memfd_create("shardfmt-batches"))
 
     def put(self, buffer: int, message: Any) -> Any:
         """What to send in place of `message`. It arrives as the message."""
-        if self._file is not None:
-            with suppress(OSError), io.BufferedWriter(_Buffer(self._file, buffer)) as out:
-                _Pickler(out, pickle.HIGHEST_PROTOCOL).dump(message)
-                out.flush()
-                return _Receipt(_take, (self._name, buffer))
-        return _Receipt(pickle.loads, (bytes(_Pickler.dumps(message, pickle.HIGHEST_PROTOCOL)),))
+        # Large values are not copied here: they come as parts of their own.
+        written: list[Any] = []
+        _Pickler(SimpleNamespace(write=written.append), pickle.HIGHEST_PROTOCOL).dump(message)
+        parts = [pickle.PickleBuffer(each).raw() for each in written]
+        sizes = list(map(len, parts))
+        try:
+            memory = self._memory(buffer, sum(sizes))
+        except OSError:
+            return _Receipt(pickle.loads, (b"".join(parts),))
+        for part, span in zip(parts, spans(sizes), strict=True):
+            memory[span] = part
+        return _Receipt(_take, (self._name, buffer, len(memory)))
+
+    def _memory(self, buffer: int, size: int) -> memoryview:
+        """The start of a buffer. It stays mapped, as copying is faster than a system call."""
+        if self._file is None:
+            raise OSError("There is no file in memory.")
+        if len(self._mapped.get(buffer, b"")) < size:
+            start, flags = buffer * _BUFFER_SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            os.posix_fallocate(self._file, start, size)  # Or a lack of memory would kill us later.
+            self._mapped[buffer] = memoryview(mmap.mmap(self._file, size, flags, offset=start))
+        return self._mapped[buffer][:size]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self._name, "file": None if self._file is None else DupFd(self._file)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._name, self._file = state["name"], None
+        self._name, self._file, self._mapped = state["name"], None, {}
+        _BY_NAME.setdefault(self._name, self)
         if state["file"] is not None:
             self._own(state["file"].detach())
 
@@ -79,11 +99,11 @@ class _Receipt:
         return self.function, self.arguments
 
 
-def _take(name: str, buffer: int) -> Any:
-    buffers = _MADE_HERE.get(name)
-    if buffers is None or buffers._file is None:  # The pinning thread has outlived its loader.
+def _take(name: str, buffer: int, size: int) -> Any:
+    buffers = _BY_NAME.get(name)
+    if buffers is None:  # The pinning thread has outlived its loader.
         return None
-    return pickle.load(io.BufferedReader(_Buffer(buffers._file, buffer)))
+    return pickle.loads(buffers._memory(buffer, size))
 
 
 class _Pickler(ForkingPickler):
@@ -116,25 +136,3 @@ def _is_better_mapped(tensor: torch.Tensor) -> bool:
 
 def _tensor(data: Array, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
     return torch.from_numpy(data).view(dtype).as_strided(shape, strides)
-
-
-class _Buffer(io.RawIOBase):
-    """One buffer as a file. It has a position of its own, since all processes share the file's."""
-
-    def __init__(self, file: int, number: int) -> None:
-        self._file, self._position = file, number * _BUFFER_SIZE
-
-    def readable(self) -> bool:
-        return True
-
-    writable = readable
-
-    def readinto(self, buffer: Any) -> int:
-        return self._moved(os.preadv(self._file, [buffer], self._position))
-
-    def write(self, data: Any) -> int:
-        return self._moved(os.pwrite(self._file, data, self._position))
-
-    def _moved(self, size: int) -> int:
-        self._position += size
-        return size

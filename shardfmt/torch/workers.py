@@ -1,13 +1,12 @@
 """Building batches in worker processes, by way of a torch `DataLoader`.
 
-The main process tells the workers which steps to build, so they keep no epoch or position that
-could go stale, whether they persist or not.
+The rank reads, and sends each worker the rows of its next batches. So nothing is read twice, and
+workers keep no epoch or position that could go stale, whether they persist or not.
 """
 
 import errno
 import pickle
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,13 +14,16 @@ from itertools import count, islice
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Pack
-from shardfmt.torch.batches import BatchBuilder, Built
+from shardfmt.read.late import reuse_freed_memory
+from shardfmt.storage.activity import Activity
+from shardfmt.torch.batches import BatchBuilder, Built, Made, Parcel, delivered
 from shardfmt.torch.shared_memory import SharedBuffers
 
 # A message from a worker costs as much as building several batches of tokens.
@@ -30,7 +32,10 @@ _SHM_FIX = "Free or enlarge it (in Docker, with --shm-size), or pass num_workers
 
 
 class WorkerPool:
-    """Worker processes that serve one pass at a time. After any error they are started anew.
+    """Worker processes that build the batches of one pass at a time.
+
+    The rank reads the blocks and sends each worker its rows. That costs a copy, but no block is
+    read twice. After any error the workers are started anew.
 
     Args:
         settings: Arguments for torch's `DataLoader`. With no workers, it only pins the batches.
@@ -38,9 +43,10 @@ class WorkerPool:
 
     def __init__(self, builder: BatchBuilder, settings: dict[str, Any]) -> None:
         self._builder, self._settings = builder, settings
-        self._workers = max(1, settings["num_workers"])
-        self._tasks = _Tasks(self._workers, settings["prefetch_factor"] or 1)
-        self._worker = _Worker(builder)
+        reuse_freed_memory()  # This process makes a copy of every batch that arrives.
+        buffers = SharedBuffers()
+        self._tasks = _Tasks(buffers, settings["num_workers"], settings["prefetch_factor"] or 1)
+        self._worker = _Worker(builder, buffers)
         if settings["worker_init_fn"] is not None:
             settings = settings | {"worker_init_fn": partial(_init, settings["worker_init_fn"])}
         self._loader = DataLoader(
@@ -59,12 +65,14 @@ class WorkerPool:
     def batches(self, share: Share) -> Generator[Built, None, None]:
         """Set the workers to a share at once. The batches end early if they are set to another."""
         self._serving = ticket = object()
-        self._tasks.share, self._tasks.batches = share, self._batches_a_message(share)
+        set_tasks = partial(self._tasks.start, self._builder, share, self._batches_a_message(share))
         if self._messages is not None:
+            set_tasks()
             self._wake()
         if self._messages is None:
+            set_tasks()
             self._start()
-        return self._in_order(ticket, share)
+        return self._in_order(ticket)
 
     def _start(self) -> None:
         try:
@@ -92,26 +100,30 @@ class WorkerPool:
         self._messages = self._loader._iterator = None
         self._finalizer()
 
-    def _in_order(self, ticket: object, share: Share) -> Generator[Built, None, None]:
-        """Each message holds several batches of one worker, and the workers' batches alternate."""
-        waiting = [deque[Built]() for _ in range(self._workers)]
-        has_failed = False
+    def _in_order(self, ticket: object) -> Generator[Built, None, None]:
+        tasks, has_failed = self._tasks, False
         try:
-            for step in range(share.first, share.deal.steps):
+            for expected in count():
                 if self._serving is not ticket:
                     return
-                ready = waiting[(step - share.first) % self._workers]
-                if not ready:
-                    has_failed = True
-                    first, batches = next(self._messages)
-                    if first != step:
-                        raise RuntimeError(f"A worker sent step {first} in place of {step}.")
-                    ready.extend(batches)
+                has_failed = True
+                if (reply := next(self._messages, None)) is None:
+                    tasks.raise_any_error()
                     has_failed = False
-                yield ready.popleft()
+                    return
+                number, made, counts = reply
+                if number != expected:
+                    raise RuntimeError(f"A worker answered task {number} in place of {expected}.")
+                has_failed = False
+                tasks.activity.count(**counts)
+                for batch, failures in made:
+                    if self._serving is not ticket:
+                        return
+                    yield delivered(batch, failures, tasks.activity)
         finally:
             if self._serving is ticket:
                 self._serving = None
+                tasks.close()
                 if has_failed or not self._settings["persistent_workers"]:
                     self._stop()
 
@@ -146,62 +158,92 @@ def _end_workers(messages: Any) -> None:
 
 
 class _Task(NamedTuple):
-    """What one message from a worker is to hold."""
+    """Asks a worker for one message of batches."""
 
-    step: int
+    number: int
     batches: int
-    """How many of the worker's steps to build, from `step` on."""
     buffer: int
-    """The shared buffer to put them in."""
-    share: Share | None
-    """The rank's share, with each worker's first task of a pass."""
+    """The shared buffer that brings the parcel, and takes the batches back."""
+    parcel: Parcel | None
+    """The rows for this and the worker's next tasks; None if an earlier task has brought them."""
 
 
 class _Tasks(Sampler[_Task]):
-    """The tasks for a share. torch hands them to its workers in turn."""
+    """Reads a share as torch asks for tasks, which it hands to its workers in turn."""
 
-    share: Share
-    batches: int
+    activity: Activity
 
-    def __init__(self, workers: int, prefetch_factor: int) -> None:
-        self._workers = workers
+    def __init__(self, buffers: SharedBuffers, workers: int, prefetch_factor: int) -> None:
+        self._buffers, self._is_sending, self._workers = buffers, workers > 0, max(1, workers)
         # torch has at most this many tasks under way, so a buffer is read before it is used again.
-        self._buffers = workers * prefetch_factor
+        self._buffers_in_use = self._workers * prefetch_factor
+        self._coming: Generator[_Task, None, None] | None = None
+        self._error: Exception | None = None
+
+    def start(self, builder: BatchBuilder, share: Share, batches_a_task: int) -> None:
+        """Nothing is read, and so no thread runs, until torch has started the workers."""
+        self.close()
+        self.activity = Activity()
+        self._coming = self._tasks(builder.parcels(share, self.activity), batches_a_task)
 
     def __iter__(self) -> Iterator[_Task]:
-        share, batches, workers = self.share, self.batches, self._workers
-        steps = (
-            step
-            for first in range(share.first, share.deal.steps, workers * batches)
-            for step in range(first, min(first + workers, share.deal.steps))
-        )
-        return (
-            _Task(step, batches, number % self._buffers, share if number < workers else None)
-            for number, step in enumerate(steps)
-        )
+        return self._coming or iter(())
+
+    def raise_any_error(self) -> None:
+        if self._error:
+            raise self._error  # `close` then lets go of it.
+
+    def close(self) -> None:
+        coming, self._coming, self._error = self._coming, None, None
+        if coming is not None:
+            coming.close()
+
+    def _tasks(
+        self, parcels: Generator[Parcel, None, None], batches_a_task: int
+    ) -> Generator[_Task, None, None]:
+        """A worker gets its part of a parcel at once: that is cheaper, and lets it read ahead."""
+        numbers = count()
+        try:
+            for parcel in parcels:
+                task_of_batch = np.arange(len(parcel.sizes)) // batches_a_task
+                for task, batches in enumerate(np.bincount(task_of_batch).tolist()):
+                    number, part = next(numbers), None
+                    buffer = number % self._buffers_in_use
+                    if task < self._workers:
+                        part = parcel.part(np.flatnonzero(task_of_batch % self._workers == task))
+                        part = self._buffers.put(buffer, part) if self._is_sending else part
+                    yield _Task(number, batches, buffer, part)
+                del parcel  # So that a window goes with its last batch.
+        except Exception as error:  # It waits until the batches before it have been delivered.
+            self._error = error
+        finally:
+            parcels.close()
 
 
 class _Worker(Dataset[Any]):
-    """What runs in a worker: it goes on with a stream of its own, task after task."""
+    """What runs in a worker. It answers a task with a number, the batches and their counts."""
 
-    def __init__(self, builder: BatchBuilder) -> None:
-        self._builder, self._buffers = builder, SharedBuffers()
-        self._stream: Iterator[tuple[int, Built]] = iter(())
+    _activity: Activity
+
+    def __init__(self, builder: BatchBuilder, buffers: SharedBuffers) -> None:
+        self._builder, self._buffers = builder, buffers
+        self._made: Iterator[Made] = iter(())
+        self._numbers: Iterator[int] = iter(())
+        """Of the tasks that the batches in `_made` are meant for."""
 
     def __getitem__(self, task: _Task) -> Any:
         if (worker := get_worker_info()) is None:
-            return self._message(task, 1, for_sending=False)
+            return self._reply(task, 1, for_sending=False)
         with _errors_made_sendable():
-            message = self._message(task, worker.num_workers, for_sending=True)
-            return self._buffers.put(task.buffer, message)
+            reply = self._reply(task, worker.num_workers, for_sending=True)
+            return self._buffers.put(task.buffer, reply)
 
-    def _message(self, task: _Task, stride: int, for_sending: bool) -> Any:
-        """The batches, after the number of the first one's step."""
-        if task.share is not None:
-            batches = self._builder.batches(task.share.of_worker(task.step, stride), for_sending)
-            self._stream = zip(count(task.step, stride), batches)
-        built = dict(islice(self._stream, task.batches))
-        return min(built, default=None), list(built.values())
+    def _reply(self, task: _Task, workers: int, for_sending: bool) -> Any:
+        if task.parcel is not None:
+            self._activity, self._numbers = Activity(), count(task.number, workers)
+            self._made = self._builder.made(task.parcel, self._activity, for_sending)
+        made = list(islice(self._made, task.batches))
+        return next(self._numbers), made, self._activity.take_counts() or {}
 
 
 def _init(worker_init_fn: Callable[[int], None], number: int) -> None:

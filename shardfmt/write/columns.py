@@ -41,7 +41,7 @@ def as_table(columns: Any) -> pa.Table:
 
 
 def batches_of(table: pa.Table) -> list[pa.RecordBatch]:
-    """At least one batch, so that even an empty table gives its columns."""
+    """A table's batches. There is at least one, so that even an empty table gives its columns."""
     return list(table.to_batches() or [empty_batch(table.schema)])
 
 

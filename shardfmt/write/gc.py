@@ -51,7 +51,10 @@ def gc(
     grace_hours: float = GRACE_HOURS,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Delete what no kept version and no running writer needs.
+    """Remove a dataset's old versions, and the files that no kept version or running writer needs.
+
+    It is safe beside writers, but cannot see readers: keep or pin the versions that jobs are
+    reading. A stored plan or a file of bad rows goes with the last version that it belongs to.
 
     Args:
         keep: Keep this many of the newest versions; by default all.

@@ -59,7 +59,10 @@ class TaskLeases:
             try_briefly(self._root.delete, member)
 
     def is_stale(self, is_waiting: bool) -> bool:
-        """A member that has work needs news less often. Listing takes 5% of the time at most."""
+        """Whether it is time to list the folder again.
+
+        A member that has work needs news less often. Listing takes 5% of the time at most.
+        """
         return time.monotonic() >= self._next_look + (0 if is_waiting else 1)
 
     def look(self) -> None:
@@ -97,7 +100,7 @@ class TaskLeases:
         self._clear(self.name)
 
     def clear_if_deserted(self) -> None:
-        """For the last to leave, who also removes what others wrote after the commit."""
+        """If no member is alive, remove the files, even those written after the commit."""
         with suppress(StorageError):
             self.members.update(self.folder.entries())
             if not self.members.alive():

@@ -27,7 +27,10 @@ _FILE = re.compile(r"([0-9a-f]{16}-\d{1,9}-[0-9a-f]{8})\.member")
 
 
 class Members:
-    """Each has a file, named for its machine and process, which it keeps rewriting."""
+    """The processes that work on one conversion.
+
+    Each keeps rewriting a file that is named for its machine and process, to show that it is alive.
+    """
 
     def __init__(self, folder: Store) -> None:
         self.me = f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
@@ -80,7 +83,7 @@ class Members:
         return any(self._shows_life(m[1], entry, time.monotonic()) for m, entry in files if m)
 
     def neighbours(self) -> list[str]:
-        """Those on this machine, with this one."""
+        """The living members on this machine, including this one."""
         return sorted({self.me, *(name for name in self.alive() if name.startswith(_machine()))})
 
     def _shows_life(self, member: str, entry: Entry, since: float) -> bool:

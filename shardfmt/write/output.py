@@ -13,7 +13,7 @@ from shardfmt.errors import DamageError, DeniedError, StorageError
 from shardfmt.format import history, pending
 from shardfmt.format import manifest as manifests
 from shardfmt.format.combine import logical_schema
-from shardfmt.format.manifest import Manifest, Shard, Tokenizer, manifest_file
+from shardfmt.format.manifest import Declared, Manifest, Shard, Tokenizer, manifest_file
 from shardfmt.format.pending import PartGroup
 from shardfmt.format.shard import EncodedShard
 from shardfmt.storage.deadline import try_briefly
@@ -31,7 +31,15 @@ OUR_FILE = re.compile(f"{gc.FILE_PATTERN}|{DRAFT_PATTERN}|{pending.PATTERN}")
 
 
 class Output:
-    """Collects shards in order. Until `commit`, readers see the folder as it was."""
+    """A version that is being written. Until its commit, readers see the folder as it was.
+
+    Shards are written under their final names, so committing moves no data. The price is that a
+    writer that dies leaves files behind, for the next writer or `gc` to remove.
+
+    1. The constructor checks that the folder may be written to.
+    2. `add` takes each finished shard, in order.
+    3. `finish` writes the index files and commits the manifest.
+    """
 
     def __init__(
         self,
@@ -66,6 +74,7 @@ class Output:
         made_with: dict[str, Any],
         tokenizer: Tokenizer | None = None,
         likely: bytes = b"",
+        declared: Declared | None = None,
     ) -> None:
         """Commit the shards, which hold samples that were given as `kind`.
 
@@ -82,9 +91,11 @@ class Output:
                 fingerprint=manifests.fingerprint(encoded, self._shards),
                 schema=encoded,
                 tokenizer=tokenizer,
+                declared=declared,
                 made_with={name: value for name, value in made_with.items() if value is not None},
                 lists=lists,
                 runs=self._index.runs,
+                blocks=self._index.blocks,
                 lengths=self._index.lengths,
                 shards=self._shards,
             )

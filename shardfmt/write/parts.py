@@ -56,7 +56,10 @@ class Part:
 
     @property
     def claims_folder(self) -> str:
-        """Named for the group, so that `gc` spares closed parts while another is at work."""
+        """The folder of this part's claims.
+
+        It is named for the group, so that `gc` spares closed parts while another is at work.
+        """
         return f"{pending.CLAIMS}/{self._group.folder}/{self._number}"
 
     def close(self, manifest: Manifest, publish: Callable[[Manifest], int]) -> int | None:
@@ -146,7 +149,7 @@ class Part:
 def group_of(
     version: str | None, part: int, count: int, attempt: str | int | None
 ) -> PartGroup | None:
-    """From a user's arguments. A writer that is the only part needs no group."""
+    """The group that a user's arguments describe; None for a writer that is the only part."""
     if options.whole("part", part, 0) >= options.whole("parts", count):
         raise UsageError(f"There is no part {part} of {count}. Parts start at 0.")
     if count == 1:

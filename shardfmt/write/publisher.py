@@ -4,7 +4,7 @@ import msgspec
 
 from shardfmt.errors import DamageError, StorageError
 from shardfmt.format import history
-from shardfmt.format.combine import combine
+from shardfmt.format.combine import combine, with_earlier
 from shardfmt.format.manifest import Manifest, encode_manifest, manifest_file
 from shardfmt.format.versions import (
     missing_manifest,
@@ -14,13 +14,18 @@ from shardfmt.format.versions import (
     version_label,
 )
 from shardfmt.storage.store import Store
-from shardfmt.write.index import with_few_run_files
+from shardfmt.write.index import with_few_index_files
 from shardfmt.write.intent import Intent
 from shardfmt.write.target import Target
 
 
 class Publisher:
-    """Remembers how a history stood when a writer began, and commits on top of it."""
+    """Commits a manifest as a dataset's next version, without any lock.
+
+    It notes the newest version when the writer begins, and later creates the next number only if
+    that is free. If another writer got there first, one that adds a version tries the number after
+    it, and one that would replace the dataset gives up.
+    """
 
     newest: int
     """The number of the newest version at the last look; 0 if there was none."""
@@ -71,7 +76,7 @@ class Publisher:
             following = self._following(base, ours, number, target)
             return self.store.create(name, encode_manifest(following))
         except DamageError:
-            if self.store.exists(name):  # Its writer has cleared away the parts' own run tables.
+            if self.store.exists(name):  # Its writer has cleared away the parts' own index files.
                 return False
             raise
 
@@ -85,7 +90,8 @@ class Publisher:
             appended = history.appended(base, ours)
             ours = combine({self.store.location: base, "The data to append": ours})
             ours.made_with.update(appended)
-        return msgspec.structs.replace(with_few_run_files(ours, target), names=names)
+            ours = with_earlier(ours, base)
+        return msgspec.structs.replace(with_few_index_files(ours, target), names=names)
 
     def _is_ours(self, found: Manifest, number: int, ours: Manifest) -> bool:
         if version_label(number, found) != (self.intent.version or f"@{number}"):

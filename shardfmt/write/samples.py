@@ -24,7 +24,7 @@ def id_field_names(id_fields: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def with_ids(records: pa.StructArray, id_fields: tuple[str, ...] | None) -> pa.StructArray:
-    """`records` after a field of ids. Records read from a dataset keep the ids that they carry."""
+    """Add a field of ids to `records`. Those read from a dataset keep the ids that they carry."""
     count, fields = len(records), arrays.split_struct(records)
     carried = fields.pop(ID, None)
     if fields.pop(INDEX, None) is not None and carried is None:
@@ -47,7 +47,10 @@ def id_words(ids: pa.Array) -> tuple[arrays.Array, arrays.Array]:
 
 
 def scattered(high: arrays.Array, low: arrays.Array) -> arrays.Array:
-    """Evenly spread numbers, also for ids that users counted up. Validation splits depend on it."""
+    """Hash ids to evenly spread numbers, even if a user counted the ids up.
+
+    Validation splits depend on these numbers.
+    """
     golden = np.uint64(0x9E3779B97F4A7C15)
     mixed: arrays.Array = (high * golden + low) * golden
     return mixed

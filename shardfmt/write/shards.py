@@ -11,10 +11,13 @@ from shardfmt import options
 from shardfmt.errors import RecordError, UsageError
 from shardfmt.format import arrays, shard
 from shardfmt.format.casts import conform, narrowest
-from shardfmt.format.shard import EncodedShard, ShardEncoder
-from shardfmt.format.types import unify
+from shardfmt.format.compression import COMPRESSIONS, ZSTD
+from shardfmt.format.large import LargeEncoder
+from shardfmt.format.shard import EncodedShard, ShardEncoder, Staged
+from shardfmt.format.types import ID, unify
 from shardfmt.storage.store import Draft
 from shardfmt.storage.upload import Uploads
+from shardfmt.write.shaping import LargeColumns, block_size, block_weights
 from shardfmt.write.target import Target
 
 SHARD_SIZE = "128MiB"
@@ -25,20 +28,30 @@ _CHUNK_SIZE = 4 * 2**20
 
 
 def shard_size_of(value: int | str) -> int:
-    """From a user's argument."""
+    """Check a user's `shard_size`, and return it in bytes."""
     if (size := options.byte_size("shard_size", value)) > _LARGEST_SHARD:
         raise UsageError(f"shard_size is {value!r}, but may be at most 2GiB.")
     return size
+
+
+def compression_of(value: str) -> str:
+    """Check a user's `compression`."""
+    return options.choice("compression", value, COMPRESSIONS)
 
 
 class ShardWriter:
     """Writes shards to a store, holding one chunk in memory, and reports each to `on_shard`.
 
     A shard's schema comes before its data, so a chunk that needs a wider one starts a new shard.
+    So does one that shows a column's values to be large.
     """
 
     def __init__(
-        self, target: Target, shard_size: int, on_shard: Callable[[EncodedShard], None]
+        self,
+        target: Target,
+        shard_size: int,
+        on_shard: Callable[[EncodedShard], None],
+        compression: str = ZSTD,
     ) -> None:
         self.kind = pa.struct([])
         """The type of the samples as they were given."""
@@ -48,7 +61,8 @@ class ShardWriter:
         self._target, self._shard_size, self._on_shard = target, shard_size, on_shard
         self._chunk: list[pa.StructArray] = []
         self._chunk_size = 0
-        self._open: tuple[ShardEncoder, Draft] | None = None
+        self._compression, self._large_columns = compression, LargeColumns()
+        self._open: _OpenShard | None = None
 
     def add(self, samples: pa.StructArray) -> None:
         """Take samples, whose memory the caller may then reuse."""
@@ -81,7 +95,8 @@ class ShardWriter:
                 self.finish()
         finally:
             if self._open:
-                self._open[1].discard()
+                for draft in self._open.drafts:
+                    draft.discard()
 
     def finish(self) -> None:
         if self._chunk:
@@ -97,32 +112,81 @@ class ShardWriter:
         if kind != self._stored_kind:
             self._end_shard()
             self._stored_kind = kind
-        samples = pa.concat_arrays([conform(piece, kind) for piece in self._chunk])
+        ids_last = pa.struct(sorted(kind, key=lambda field: field.name == ID))
+        samples = pa.concat_arrays([conform(piece, ids_last) for piece in self._chunk])
         self._chunk, self._chunk_size = [], 0
-        block_size = min(shard.BLOCK_SIZE, self._shard_size)
-        for start, stop in pairwise(_even_cuts(arrays.value_sizes(samples), block_size)):
-            if self._open is None:
-                draft = self._target.draft()
-                self._drafts.append(draft)
-                self._open = ShardEncoder(kind, draft.write), draft
-            self._open[0].add_block(samples[start:stop])
-            if self._open[0].raw_size >= self._shard_size:
+        large = self._large_columns.add(samples)
+        if self._open and not large.keys() <= self._open.large.keys():
+            self._end_shard()
+        sizes, start = arrays.value_sizes(samples), 0
+        cuts = np.array(arrays.even_cuts(sizes, min(shard.BLOCK_SIZE, self._shard_size)))
+        ends = arrays.offsets_of(sizes)
+        while start < len(samples):
+            self._open = self._open or _OpenShard(ids_last, large, self._compression, self._draft)
+            room = max(1, self._shard_size - self._open.raw_size)
+            stop = int(cuts[min(len(cuts) - 1, ends[cuts].searchsorted(ends[start] + room))])
+            self._open.add(samples[start:stop])
+            if stop < len(samples) or self._open.raw_size >= self._shard_size:
                 self._end_shard()
+            start = stop
+
+    def _draft(self) -> Draft:
+        self._drafts.append(self._target.draft())
+        return self._drafts[-1]
 
     def _end_shard(self) -> None:
         if self._open:
-            encoder, draft = self._open
-            encoded = encoder.finish()
-            self.uploads.add(self._target.publish(draft, encoded.entry.file))
-            self._open = None
+            encoded = self._open.finish()
+            for draft, file in zip(self._open.drafts, encoded.entry.files(), strict=True):
+                self.uploads.add(self._target.publish(draft, file.path))
+            self._open, self._large_columns = None, LargeColumns()
             self._on_shard(encoded)
 
 
-def _even_cuts(sizes: arrays.Ints, target: int) -> list[int]:
-    """Where to cut samples of these sizes into blocks of about `target` bytes."""
-    ends = arrays.offsets_of(sizes)
-    blocks = max(1, round(ends[-1] / target))
-    return [
-        int(cut)
-        for cut in np.unique(np.searchsorted(ends, np.arange(blocks + 1) * ends[-1] // blocks))
-    ]
+class _OpenShard:
+    """A shard that is being written, with its files of large values.
+
+    A chunk with large values leaves only a few references, so those wait until they fill a block.
+    """
+
+    def __init__(
+        self,
+        kind: pa.StructType,
+        large: dict[str, int],
+        compression: str,
+        new_draft: Callable[[], Draft],
+    ) -> None:
+        """`large` has the columns to set apart, each with the size of its smallest large value."""
+        self.drafts = [new_draft() for _ in range(1 + len(large))]
+        self.large = {
+            name: LargeEncoder(kind[name], least, compression, draft.write)
+            for (name, least), draft in zip(large.items(), self.drafts[1:], strict=True)
+        }
+        self._encoder = ShardEncoder(kind, compression, self.drafts[0].write, self.large)
+        self._waiting: list[Staged] = []
+        self._weights: list[arrays.Ints] = []
+
+    @property
+    def raw_size(self) -> int:
+        return self._encoder.raw_size + self._waiting_size
+
+    def add(self, samples: pa.StructArray) -> None:
+        self._waiting.append(self._encoder.stage(samples))
+        self._weights.append(block_weights(self._waiting[-1]))
+        if self._waiting_size >= shard.BLOCK_SIZE:
+            self._write_blocks()
+
+    def finish(self) -> EncodedShard:
+        if self._waiting:
+            self._write_blocks()
+        return self._encoder.finish()
+
+    @property
+    def _waiting_size(self) -> int:
+        return sum(int(each.sum()) for each in self._weights)
+
+    def _write_blocks(self) -> None:
+        staged, weights = Staged.joined(self._waiting), np.concatenate(self._weights)
+        self._waiting, self._weights = [], []
+        for start, stop in pairwise(arrays.even_cuts(weights, block_size(staged.samples))):
+            self._encoder.add_block(staged[start:stop])

@@ -23,6 +23,8 @@ SWEEP_SECONDS = 120
 
 
 class Sweep(msgspec.Struct):
+    """The announcement of the files that `gc` is about to delete."""
+
     until: float
     """When to stop waiting for it, since it may have been killed."""
     digests: set[str]
@@ -30,6 +32,8 @@ class Sweep(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Target:
+    """Where one writer puts its files. It claims each first, so that `gc` leaves the file alone."""
+
     store: Store
     claims_folder: str | None
     """This writer's folder of claims. The first writer of a dataset needs none."""

@@ -16,14 +16,18 @@ from shardfmt.write.intent import Intent
 from shardfmt.write.output import Output
 from shardfmt.write.parts import group_of
 from shardfmt.write.samples import id_field_names, with_ids
-from shardfmt.write.shards import SHARD_SIZE, ShardWriter, shard_size_of
+from shardfmt.write.shards import SHARD_SIZE, ShardWriter, compression_of, shard_size_of
 from shardfmt.write.snapshot import snapshot
 
 _BUFFER_SIZE = 2**20
 
 
 class Writer:
-    """Writes records to a dataset. They appear when the `with` block ends without an error.
+    """Writes a dataset from records that your program makes. Use it in a `with` block.
+
+    Records are buffered and written as shards while you go, but nothing appears until the block
+    ends without an error. A writer works in the calling process. To use more cores, give `convert`
+    a `Builder`, or let several processes each write a `part`.
 
     Args:
         out: The folder or URL. Without `version`, `append` or `overwrite`, it must be empty.
@@ -34,6 +38,7 @@ class Writer:
         append: Put the newest version's samples before these.
         id_fields: Take each record's id from these fields rather than from all of them.
         shard_size: The size of a shard before compression.
+        compression: "zstd", or "none" to spend disk on faster reading.
         overwrite: Replace the dataset once the new one is whole; with `version`, only that name.
     """
 
@@ -48,13 +53,15 @@ class Writer:
         append: bool = False,
         id_fields: Iterable[str] | None = None,
         shard_size: int | str = SHARD_SIZE,
+        compression: str = "zstd",
         overwrite: bool = False,
     ) -> None:
         self._id_fields = id_field_names(id_fields)
         size, intent = shard_size_of(shard_size), Intent.of(version, append, overwrite)
+        compression = compression_of(compression)
         group = group_of(intent.version, part, parts, attempt)
         self._output = Output(open_store(out), intent, int(part), group)
-        self._shards = ShardWriter(self._output.target, size, self._output.add)
+        self._shards = ShardWriter(self._output.target, size, self._output.add, compression)
         self._buffer: list[dict[str, Any]] = []
         self._buffer_size = 0
         self._written = 0

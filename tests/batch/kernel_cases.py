@@ -5,10 +5,12 @@ Run as a program with the path of a built kernel, it tries that one on them all.
 
 import importlib.util
 import sys
+from pathlib import Path
 
 import numpy as np
 
 from shardfmt.batch import kernel
+from shardfmt.plan import packing
 
 TYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
 
@@ -77,11 +79,40 @@ def check_damaged(seed):
     raise AssertionError(f"The damage of seed {seed} went unnoticed.")
 
 
+def check_best_fit(seed):
+    """The compiled moves are Python's, and numbers that make no sense are refused."""
+    random = np.random.default_rng(seed)
+    width = int(random.choice([1, 2, 9, 70, 3000]))
+    lengths = random.integers(1, random.integers(1, width + 1) + 1, random.choice([0, 1, 50, 5000]))
+    arguments = np.bincount(lengths), width, [None, 1, 2, 5][seed % 4]
+    ours, compiled = packing.best_fit(*arguments), packing.compiled
+    packing.compiled = None
+    try:
+        expected = packing.best_fit(*arguments)
+    finally:
+        packing.compiled = compiled
+    assert (ours.rows, ours.moves.tolist()) == (expected.rows, expected.moves.tolist())
+
+    bad = [(0, 1), (-1, 1), (width + 1, 1), (1, -1), (1, 2**63 - 1)][seed % 5]
+    try:
+        compiled.moves(np.array([(1, 3), bad], np.int64).tobytes(), width, width, 1)
+    except ValueError:
+        return
+    raise AssertionError(f"{bad} went unnoticed.")
+
+
+def loaded(path):
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 if __name__ == "__main__":
-    spec = importlib.util.spec_from_file_location("_kernel", sys.argv[1])
-    kernel.compiled = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kernel.compiled)
+    kernel.compiled, packing.compiled = map(loaded, sys.argv[1:])
     for seed in range(700):
         check_whole(seed)
         check_damaged(seed)
+    for seed in range(100):
+        check_best_fit(seed)
     print("All refused.")

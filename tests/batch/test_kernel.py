@@ -49,6 +49,12 @@ def test_the_compiled_kernel_takes_only_arrays_that_it_can_read(origin):
         kernel.compiled.write_segments(np.empty(4, int), (origin,), np.array([0, 0, 4]), 0, None)
 
 
+@needs_kernel
+def test_the_compiled_best_fit_makes_the_same_moves():
+    for seed in range(200):
+        kernel_cases.check_best_fit(seed)
+
+
 def sanitizer():
     found = shutil.which("gcc") and subprocess.getoutput("gcc -print-file-name=libasan.so")
     return found if found and Path(found).is_absolute() else None
@@ -56,18 +62,20 @@ def sanitizer():
 
 @pytest.mark.skipif(not os.environ.get("CI") and not sanitizer(), reason="no AddressSanitizer")
 def test_damage_makes_the_kernel_touch_nothing_outside_its_arrays(tmp_path):
-    built, source = tmp_path / "_kernel.so", ROOT / "shardfmt/batch/_kernel.c"
+    sources = [ROOT / "shardfmt/batch/_kernel.c", ROOT / "shardfmt/plan/_best_fit.c"]
+    built = [tmp_path / f"{source.stem}.so" for source in sources]
     flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     headers = f"-I{sysconfig.get_paths()['include']}"
-    subprocess.run(["gcc", *flags, *checks, headers, source, "-o", built], check=True)
+    for source, out in zip(sources, built, strict=True):
+        subprocess.run(["gcc", *flags, *checks, headers, source, "-o", out], check=True)
     # Python's own allocator would hide small overruns, and its leaks are not ours.
     settings = {
         "LD_PRELOAD": sanitizer(),
         "PYTHONMALLOC": "malloc",
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    result = python("-m", "tests.batch.kernel_cases", built, cwd=ROOT, env=os.environ | settings)
+    result = python("-m", "tests.batch.kernel_cases", *built, cwd=ROOT, env=os.environ | settings)
     assert result.stdout == "All refused.\n"
 
 

@@ -52,8 +52,9 @@ def test_an_option_names_another_mask_and_another_sets_columns_aside(tmp_path):
 
 
 def test_a_mask_that_one_sample_spoils_is_refused(tmp_path):
-    records = [{"input_ids": [5, 6], "completion_mask": [0, 1]}, {"input_ids": [7, 8]}]
-    with pytest.raises(UsageError, match=r"(?s)sample 1 has 0 values for 2.*ignore=\['completion"):
+    records = [{"input_ids": [5, 6], "completion_mask": [0, 1]}]
+    records.append({"input_ids": [7, 8], "completion_mask": [1]})
+    with pytest.raises(UsageError, match=r"(?s)sample 1 has 1 values for 2.*ignore=\['completion"):
         batch(write(tmp_path, records), Pack(4), columns=["input_ids"])
 
 

@@ -67,3 +67,13 @@ def test_large_and_small_samples_mix(data, tmp_path, columns):
         s["label"] for s in StreamingDataset(mix, batch_size=8, shuffle=True, columns=columns)
     ]
     assert sorted(labels) == [*range(-30, 0), *(n**3 for n in range(90))]
+
+
+@pytest.mark.parametrize(("columns", "share"), [(None, 0.5), (["n"], 0)])
+def test_plan_counts_the_large_values_that_a_rank_reads(tmp_path, columns, share):
+    random = np.random.default_rng(0)
+    data = write(tmp_path, ({"n": n, "image": random.bytes(50_000)} for n in range(40)))
+    counts = loader(data, batch_size=2, columns=columns, rank=0, world_size=2).dataset.plan()
+    assert counts["dataset_bytes"] == pytest.approx(2e6, rel=0.02)
+    assert counts["bytes_read_per_rank"] == pytest.approx(share * 2e6, abs=40_000)
+    assert counts["memory_per_rank"] == pytest.approx(share * 200_000, abs=20_000)

@@ -7,7 +7,7 @@ import torch
 
 import shardfmt
 from shardfmt import Mix, Pack, Pad
-from tests.support import loader, write, write_tokens
+from tests.support import ROOT, loader, write, write_tokens
 
 MASK = "__loss_mask__"
 
@@ -54,7 +54,6 @@ def test_a_mask_of_another_length_is_refused(tmp_path):
         loader(tmp_path, batch_size=1, layout=Pack(8))
 
 
-def test_only_a_masked_dataset_shuts_out_readers_that_would_ignore_the_mask(masked, tmp_path):
-    write_tokens(tmp_path, [3])
-    manifests = (folder / "versions/000001.json" for folder in (tmp_path, masked))
-    assert [json.loads(path.read_text())["format"] for path in manifests] == [1, 2]
+def test_old_data_that_gains_a_mask_shuts_out_readers_that_would_ignore_it(tmp_path):
+    shardfmt.merge([ROOT / "tests/golden/streams/tokens", ROOT / "tests/golden/format-2"], tmp_path)
+    assert json.loads((tmp_path / "versions/000001.json").read_text())["format"] == 2

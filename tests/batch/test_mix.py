@@ -9,7 +9,7 @@ import tokenizers
 
 import shardfmt
 from shardfmt import Mix, Pack, Pad, UsageError
-from shardfmt.plan.blend import Blend, _scaled
+from shardfmt.plan.interleave import Interleave, scaled
 from tests.support import cli, loader, plain, write
 
 
@@ -119,12 +119,11 @@ def test_the_shares_hold_along_the_epoch_on_every_rank(tmp_path, by):
 
 def test_positions_are_exact_beyond_64_bit_products():
     values = np.array([0, 1, 10**12 - 1, 987_654_321_987, -5])
-    assert _scaled(values, 7 * 10**11 + 1, 10**12 + 3).tolist() == [
+    assert scaled(values, 7 * 10**11 + 1, 10**12 + 3).tolist() == [
         v * (7 * 10**11 + 1) // (10**12 + 3) for v in values.tolist()
     ]
-    plan = type("Plan", (), {"rules": None, "order": None})
-    blend = Blend([plan] * 4, [3, 0, 11, 5])
-    places = np.concatenate([blend.positions(n, *blend.bases[n : n + 2]) for n in (0, 2, 3)])
+    blend = Interleave([3, 0, 11, 5])
+    places = np.concatenate([blend.positions_of(n, np.arange(blend.quotas[n])) for n in (0, 2, 3)])
     assert blend.numbers(places).tolist() == sorted(places) == list(range(19))
     # Saved states depend on this very order.
     assert places.tolist() == [9, 13, 16, 2, 3, 6, 7, 8, 10, 11, 12, 14, 17, 18, 0, 1, 4, 5, 15]

@@ -1,15 +1,21 @@
-"""`cat --decode`, choosing samples, and what `inspect` says of masks and ids."""
+"""`cat --decode`, choosing samples, showing bytes, and what `inspect` says of masks and ids."""
 
+import base64
+import io
 import json
 import os
 import sys
+import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import shardfmt
 from shardfmt.cli import main
 from tests.converters.chat_styles import small_tokenizer
+from tests.converters.test_real_templates import FOLDER as TEMPLATES
 from tests.support import write, write_jsonl
 
 
@@ -31,7 +37,7 @@ def chats(folder, *pairs, tokenizer="bytes", **options):
         [{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs
     )
     source = write_jsonl(folder / "chats.jsonl", [{"messages": each} for each in turns])
-    options |= {"chat_field": "messages", "chat_template": "chatml", "workers": 1}
+    options = {"chat_field": "messages", "chat_template": "chatml", "workers": 1} | options
     return shardfmt.convert(source, folder / "out", tokenizer=tokenizer, **options)
 
 
@@ -65,6 +71,62 @@ def test_tokens_from_elsewhere_are_decoded_with_their_labels(tmp_path, run):
     assert "names no tokeniser" in run("cat", tmp_path, "--decode", fails=True)
     assert run("cat", tmp_path, "--tokenizer=bytes", "-n1").endswith("\na\u27e6b<eos>\u27e7\n")
     assert "no token 300" in run("cat", tmp_path, "--tokenizer=bytes", "--index=1", fails=True)
+
+
+def picture(kind):
+    file, noise = io.BytesIO(), np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8)
+    Image.fromarray(noise).save(file, kind)
+    return file.getvalue()
+
+
+def clip():
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(1956))
+    return file.getvalue()
+
+
+def test_large_bytes_are_abbreviated_on_a_terminal_and_whole_in_a_pipe(tmp_path, run, monkeypatch):
+    record = {"short": b"abc", "clips": [{"bytes": clip()}], "other": bytes(133_000)}
+    write(tmp_path, [record])
+    piped = json.loads(run("cat", tmp_path))
+    assert base64.b64decode(piped["clips"][0]["bytes"]) == clip()
+    assert base64.b64decode(piped["other"]) == record["other"]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert json.loads(run("cat", tmp_path)) == {
+        "short": "YWJj",
+        "clips": [{"bytes": "<wav, 2.0 kB>"}],
+        "other": "<binary, 133.0 kB>",
+    }
+
+
+def test_bytes_are_saved_under_names_that_hold_no_text_of_the_sample(tmp_path, run):
+    values = [picture("JPEG"), picture("PNG"), clip(), b"MZ" + bytes(200), b"<html>", b""]
+    files = [{"bytes": each, "path": "../../mine.exe"} for each in values]
+    write(tmp_path / "data", [{"../up": None}, {"../up": files}])
+    folder = tmp_path / "new/files"
+    shown = run("cat", tmp_path / "data", "--save", folder)
+    assert run("cat", tmp_path / "data", "--save", folder) == shown
+    paths = [Path(each["bytes"]) for each in json.loads(shown.splitlines()[1])["../up"]]
+    assert [path.read_bytes() for path in paths] == values
+    assert [path.suffix for path in paths] == [".jpg", ".png", ".wav", ".bin", ".bin", ".bin"]
+    assert {path.name[:2] for path in paths} == {"1-"}
+    assert set((tmp_path / "new").rglob("*")) == {folder, *paths}
+    assert {path.name for path in tmp_path.iterdir()} == {"data", "new"}
+    assert str(paths[0]) in run("cat", tmp_path / "data", "--save", paths[0], fails=True)
+
+
+def test_a_decoded_chat_is_followed_by_its_images(tmp_path, run, monkeypatch):
+    image = {"type": "image", "base64": base64.b64encode(picture("PNG")).decode()}
+    template = TEMPLATES / "qwen2_5_vl.jinja"
+    chats(tmp_path, ([image, {"type": "text", "text": "What?"}], "Noise"), chat_template=template)
+    assert "images" not in run("cat", tmp_path / "out", "--decode")
+    shown = run("cat", tmp_path / "out", "--decode", "--save", tmp_path / "files")
+    [path] = (tmp_path / "files").iterdir()
+    assert path.read_bytes() == picture("PNG")
+    assert shown.endswith(f'\n-- "images": [{{"bytes": "{path}", "path": null}}]\n')
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert '-- "images": [{"bytes": "<png, 1.3 kB>"' in run("cat", tmp_path / "out", "--decode")
 
 
 def test_samples_are_chosen_by_position_and_by_id(tmp_path, run):

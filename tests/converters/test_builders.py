@@ -49,7 +49,7 @@ def test_a_script_gives_its_splits_with_stable_ids_and_a_changed_helper_is_notic
     for out, workers in [("a", 2), ("b", 1), ("a", 1)]:
         is_rerun = (tmp_path / out).exists()
         said = cli(*arguments, tmp_path / out, "--workers", workers).stdout
-        assert "train: 9 samples" in said and ("Pass --overwrite" in said) == is_rerun
+        assert "train: 9 samples" in said and ("pass --overwrite" in said) == is_rerun
     a, b = (list(shardfmt.open(tmp_path / out, split="train")) for out in "ab")
     assert [s["key"] for s in a] == [f"train-{unit}-{n}" for unit in range(3) for n in range(3)]
     assert plain([s["labels"] for s in a]) == [[0, 1], [], [0, 1, 2]] * 3

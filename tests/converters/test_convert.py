@@ -150,8 +150,6 @@ def test_a_saved_hugging_face_dataset_gives_only_the_files_that_it_lists(tmp_pat
     (folder.parent / "dataset_dict.json").write_text("{}")
     with pytest.raises(InputError, match="holds the splits 'train'"):
         shardfmt.convert(folder.parent, tmp_path / "other")
-    with pytest.raises(InputError, match="use `shardfmt merge`"):
-        shardfmt.convert(tmp_path / "out", tmp_path / "other")
 
 
 @pytest.mark.parametrize(

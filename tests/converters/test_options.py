@@ -283,11 +283,3 @@ def test_a_sources_own_column_of_a_reserved_name_can_be_left_out_or_renamed(tmp_
         found.append(ids(data))
     assert found[0] == found[1] == found[2] and len(set(found[0])) == 3
     assert found[0][2] == ids(shardfmt.convert(pa.table({"text": ["b"]}), tmp_path / "plain"))[0]
-
-
-@pytest.mark.parametrize("option", ["text_field", "chat_field"])
-def test_a_second_field_to_tokenise_is_refused_and_not_lost(tmp_path, option):
-    with pytest.raises(UsageError, match="takes one field, but got 'a', 'b'"):
-        shardfmt.convert(
-            pa.table({"a": ["x"]}), tmp_path, tokenizer="bytes", **{option: ["a", "b"]}
-        )

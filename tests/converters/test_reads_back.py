@@ -103,14 +103,17 @@ def made(request, tmp_path, monkeypatch):
     monkeypatch.setattr("shardfmt.format.shard.BLOCK_SIZE", 200)
     monkeypatch.setattr("shardfmt.write.shards._CHUNK_SIZE", 600)
     seed, source = request.param
+    if seed % 3:  # Values of nearly every type then lie apart, in some shards and not in others.
+        monkeypatch.setattr("shardfmt.write.shaping._LARGE_VALUE", 6 * (seed % 3))
+    options = {"shard_size": 1500, "compression": "none" if seed % 4 == 1 else "zstd"}
     stretches = stretches_of(seed, JSON_ATOMS + OTHER_ATOMS * (source == "writer"))
     if source == "jsonl":
         if seed % 2:  # Each file is then a unit, with types of its own.
             monkeypatch.setattr("shardfmt.converters.run.units._LARGEST_UNIT", 500)
         files = [write_jsonl(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate(stretches)]
-        shardfmt.convert(files, tmp_path / "data", workers=1, shard_size=1500, format="jsonl")
+        shardfmt.convert(files, tmp_path / "data", workers=1, format="jsonl", **options)
     else:
-        with shardfmt.Writer(tmp_path / "data", shard_size=1500) as writer:
+        with shardfmt.Writer(tmp_path / "data", **options) as writer:
             for rows in stretches:
                 names = sorted({name for row in rows for name in row} | {"c0"})
                 writer.write_batch({name: [row.get(name) for row in rows] for name in names})

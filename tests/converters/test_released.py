@@ -51,25 +51,25 @@ def skip_unless_comparable(name):
 
 
 def convert(name, out):
-    """The fingerprint of each dataset that the calls give, and their warnings."""
+    """A table of each dataset that the calls give, with its ids, and the calls' warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for source, options in calls.CALLS[name]():
             made = shardfmt.convert(source, out, workers=1, **options)
     datasets = made.values() if isinstance(made, dict) else [made]
     said = [str(each.message) for each in caught if each.category is UserWarning]
-    return [data.fingerprint for data in datasets], said
+    return [data.to_arrow(ids=True) for data in datasets], said
 
 
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_a_rerun_knows_a_released_conversion_and_a_new_one_has_the_same_samples(name, tmp_path):
     skip_unless_comparable(name)
     out = shutil.copytree(GOLDEN / "made" / name, tmp_path / "old")
-    fingerprints, said = convert(name, out)
+    samples, said = convert(name, out)
     assert contents(out) == contents(GOLDEN / "made" / name)
     expected = [text for start, text in WARNINGS.items() if name.startswith(start)]
     assert len(said) == len(expected) and all(map(str.__contains__, said, expected))
-    assert convert(name, tmp_path / "new")[0] == fingerprints
+    assert convert(name, tmp_path / "new")[0] == samples
     assert not [text for text in convert(name, tmp_path / "new")[1] if "earlier release" in text]
 
 

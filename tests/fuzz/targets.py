@@ -17,8 +17,9 @@ import zstandard
 
 import shardfmt
 from shardfmt import InputError, ShardfmtError
-from shardfmt.format.checksums import digest
-from shardfmt.format.manifest import manifest_file
+from shardfmt.format.checksums import checksum, digest
+from shardfmt.format.manifest import blocks_file, index_file, manifest_file
+from shardfmt.format.tables import decode_table, encode_table
 from tests.converters.reading import chunks, places, read, saved, tar_of
 from tests.support import contents, write
 
@@ -161,7 +162,9 @@ def arrow_sizes(data, folder):
 def _dataset(folder):
     """The files of a small dataset in `folder`, as they were before a target changed them."""
     if not (folder / "sound").exists():
-        write(folder / "sound", [{"input_ids": [1, 2, n], "t": "a"} for n in range(4)])
+        image = np.random.RandomState(0).bytes(9000)
+        records = [{"input_ids": [1, 2, n], "t": "a", "image": image} for n in range(4)]
+        write(folder / "sound", records)
     files = contents(folder / "sound")
     if not (folder / "changed").exists():
         for name, data in files.items():
@@ -177,6 +180,7 @@ def _open_with(folder, manifest_body):
         data = shardfmt.open(folder / "changed")
         assert len(list(data)) == len(data.to_arrow()) == len(data)
         data.take(range(min(len(data), 9)))
+        assert len(data.column("__id__")) == len(data)
 
 
 def _manifest_body(folder):
@@ -202,3 +206,23 @@ def index(data, folder):
     _open_with(folder, body)
     if digest(packed) != _run_table(folder):
         path.unlink()
+
+
+def _block_tables(folder):
+    return json.loads(b"{" + _manifest_body(folder))["blocks"][0]["name"]
+
+
+@target(lambda f: [_dataset(f)[blocks_file(_block_tables(f))]])
+def block_table(data, folder):
+    """The bytes are the records of the only run of the only shard, whatever their size."""
+    fields = json.loads(b"{" + _manifest_body(folder))
+    runs = decode_table(_dataset(folder)[index_file(_run_table(folder))])
+    packed = encode_table(runs | {"blocks_checksum": np.array([checksum(data)], np.uint64)})
+    fields.update(runs=[digest(packed)], blocks=[{"name": digest(data), "size": len(data)}])
+    fields["shards"][0].update(index_size=len(data), index_checksum=f"{checksum(data):016x}")
+    files = {index_file(digest(packed)): packed, blocks_file(digest(data)): data}
+    for name, content in files.items():
+        saved(folder / "changed" / name, content)
+    _open_with(folder, json.dumps(fields).encode()[1:])
+    for name in files.keys() - _dataset(folder).keys():
+        (folder / "changed" / name).unlink()

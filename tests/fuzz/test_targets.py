@@ -30,9 +30,11 @@ TOKENS = pa.list_(pa.int64())
 @pytest.mark.parametrize(
     "schema",
     [
-        schema_bytes(input_ids=TOKENS, t=pa.string()).replace(b"\1\x40\0\0\0", b"\1\x80\0\0\0"),
-        schema_bytes(input_ids=TOKENS, t=TOKENS),
-        schema_bytes(input_ids=TOKENS, t=pa.string(), more=TOKENS),
+        schema_bytes(input_ids=TOKENS, t=pa.string(), image=pa.binary()).replace(
+            b"\1\x40\0\0\0", b"\1\x80\0\0\0"
+        ),
+        schema_bytes(input_ids=TOKENS, t=TOKENS, image=pa.binary()),
+        schema_bytes(input_ids=TOKENS, t=pa.string(), image=pa.binary(), more=TOKENS),
     ],
     ids=["an unknown type", "another type", "a list without lengths"],
 )

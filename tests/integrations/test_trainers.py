@@ -16,15 +16,21 @@ HERE = Path(__file__).parent
 PROCESSES = {
     "alone": [1],
     "bounds": [1],
+    "budgets": [2],
+    "chat_example": [2],
     "filler": [2],
     "hugging_face": [2],
     "lightning_stops": [1],
     "loops": [2],
     "meshes": [2],
     "mixin": [2],
+    "post_training": [2],
+    "preference_example": [2],
     "refusals": [2],
     "resizing": [2, 1, 3],
     "spoiling": [1],
+    "steering": [2, 1],
+    "trl_refusals": [1],
     "view_resuming": [1],
 }
 """For each module of checks, the numbers of processes that it runs on, in turn."""
@@ -71,5 +77,7 @@ def test_check(job, check):
             failures = json.loads(report.read_text()) if report.exists() else {}
             if check not in failures:
                 pytest.fail(f"The job ended early:\n{(job / 'stderr').read_text('utf-8')}", False)
+            if skipped := re.search(r"^\S*Skipped: (.*)\n\Z", failures[check], re.MULTILINE):
+                pytest.skip(skipped[1])
             if failures[check]:
                 pytest.fail(f"On rank {rank} of {processes}:\n{failures[check]}", False)

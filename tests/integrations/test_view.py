@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 import shardfmt
 from shardfmt import Mix, Pack, Pad, StreamingDataset, UsageError
+from shardfmt.plan.history import Position
 from shardfmt.plan.numbering import Numbering
-from shardfmt.plan.state import Position
 from shardfmt.read.reader import Reader
 from tests.support import loader, plain, write_tokens
 

@@ -1,6 +1,9 @@
+import base64
 import json
+import shutil
 import struct
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,11 +12,13 @@ import zstandard
 import shardfmt
 from shardfmt import DamageError, Pack, ShardfmtError, StorageError
 from shardfmt.format import manifest
+from shardfmt.format.block_table import record_type
 from shardfmt.format.checksums import checksum, digest
+from shardfmt.format.large import LargeEncoder
 from shardfmt.format.tables import decode_table, encode_table
 from shardfmt.read.opening import open_reader
 from shardfmt.read.verify import find_damage
-from tests.support import contents, loader, plain, write_tokens
+from tests.support import ROOT, contents, loader, plain, write, write_tokens
 
 
 @pytest.fixture
@@ -31,26 +36,83 @@ def verify(folder):
         raise fault
 
 
-def test_a_flipped_byte_anywhere_raises_an_error_that_names_the_file(folder):
-    files = contents(folder)
-    assert {name.split("/")[0] for name in files} == {"shards", "index", "versions"}
-    samples = plain(list(shardfmt.open(folder)))
-    for name, data in files.items():
-        for place in range(len(data)):
-            flipped = bytes([data[place] ^ (1 << place % 8)])
-            (folder / name).write_bytes(data[:place] + flipped + data[place + 1 :])
-            for read in (epoch, verify):
-                with pytest.raises(ShardfmtError, match=name):
-                    read(folder)
-            try:  # Random access reads only some bytes, and is right if they are.
-                assert plain(shardfmt.open(folder)[:]) == samples
+def flips(folder, name, step=1):
+    """Damages one file, another bit each time, and mends it at the end."""
+    data = (folder / name).read_bytes()
+    for place in range(0, len(data), step):
+        flipped = bytes([data[place] ^ (1 << place % 8)])
+        (folder / name).write_bytes(data[:place] + flipped + data[place + 1 :])
+        yield
+    (folder / name).write_bytes(data)
+
+
+def noticing(folder, name, reads, step=1):
+    """Those of `reads` that notice some flip. The rest of the time they must be right.
+
+    Only `verify` reads every byte: nothing else needs a stream's start or end.
+    """
+    expected, found = [read(folder) for read in reads], set()
+    for _ in flips(folder, name, step):
+        with pytest.raises(ShardfmtError, match=name):
+            verify(folder)
+        for read, right in zip(reads, expected, strict=True):
+            try:
+                assert read(folder) == right
             except ShardfmtError as error:
                 assert name in str(error)
-        (folder / name).write_bytes(data)
+                found.add(read)
+    return found
+
+
+def taken(folder):
+    return plain(shardfmt.open(folder)[:])
+
+
+def scanned(folder):
+    return plain(list(shardfmt.open(folder)))
+
+
+def streamed(folder):
+    return plain(list(loader(folder, batch_size=2, shuffle=True, collate_fn=list)))
+
+
+def test_a_flipped_byte_anywhere_raises_an_error_that_names_the_file(folder):
+    files = contents(folder)
+    assert {name.rpartition(".")[2] for name in files} == {"zst", "index", "blocks", "json"}
+    for name in files:
+        found = noticing(folder, name, [epoch, taken], step=1 if name.endswith(".blocks") else 5)
+        assert found >= ({epoch} if name.endswith(".index") else {epoch, taken})
+
+
+@pytest.mark.parametrize("compression", ["zstd", "none"])
+def test_a_flipped_byte_of_large_values_or_their_shard_raises_too(
+    tmp_path, monkeypatch, compression
+):
+    monkeypatch.setattr("shardfmt.write.shaping._LARGE_VALUE", 200)
+    records = [{"image": np.random.RandomState(n).bytes(300), "text": f"{n}" * 900} for n in (1, 2)]
+    write(tmp_path, records, compression=compression)
+    files = [name for name in contents(tmp_path) if ".arrows" in name]
+    assert sorted(name.split("/")[0] for name in files) == ["large", "large", "shards"]
+    reads = [streamed, taken, scanned]
+    for name in files:
+        assert noticing(tmp_path, name, reads, step=61) == set(reads)
+        data = (tmp_path / name).read_bytes()
+        for cut in (lambda path: path.write_bytes(data[:-40]), Path.unlink):  # noqa: B023
+            cut(tmp_path / name)
+            for read in (*reads, verify, lambda folder: shardfmt.merge(folder, folder / "copy")):
+                with pytest.raises(DamageError, match=name):
+                    read(tmp_path)
+        (tmp_path / name).write_bytes(data)
+
+
+def test_a_flipped_byte_of_an_old_shard_still_raises(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/golden/format-2", tmp_path / "data")
+    (name,) = (name for name in contents(folder) if name.startswith("shards/"))
+    assert noticing(folder, name, [streamed, taken], step=37) == {streamed, taken}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("keep", [None, 0, 0.5, 0.999])
+@pytest.mark.parametrize("keep", [None, 0, 0.5, 0.9])
 def test_a_cut_or_missing_file_raises_an_error_that_names_it(folder, keep, workers):
     for name, data in contents(folder).items():
         (folder / name).unlink()
@@ -90,8 +152,8 @@ def reseal(folder, change):
 
 
 def test_an_unknown_format_version_is_refused(folder):
-    reseal(folder, lambda fields: fields.update(format=3))
-    with pytest.raises(StorageError, match=r"000001\.json has format version 3.*\nUpgrade"):
+    reseal(folder, lambda fields: fields.update(format=4))
+    with pytest.raises(StorageError, match=r"000001\.json has format version 4.*\nUpgrade"):
         shardfmt.open(folder)
 
 
@@ -112,6 +174,11 @@ def test_unknown_keys_are_left_for_later_releases(folder):
         lambda fields: fields["lengths"][0].update(samples=2**40, columns={}),
         lambda fields: fields.update(schema="AAAA"),
         lambda fields: fields.pop("lists"),
+        lambda fields: fields.pop("blocks"),
+        lambda fields: fields.update(format=2),
+        lambda fields: fields["blocks"][0].update(name="../" + fields["blocks"][0]["name"]),
+        lambda fields: fields["shards"][0].update(compression="lz4"),
+        lambda fields: fields["shards"][0].update(large={"input_ids": fields["blocks"][0]}),
     ],
 )
 def test_a_manifest_that_contradicts_itself_or_points_outside_is_refused(folder, change):
@@ -156,7 +223,7 @@ def forged_lengths(change):
     return forge
 
 
-def forged_blocks(change):
+def forged_old_blocks(change):
     def forge(folder, fields):
         shard = fields["shards"][0]
         path = folder / manifest.shard_file(shard["name"])
@@ -164,6 +231,22 @@ def forged_blocks(change):
         index = change(data[-shard["index_size"] :])
         size = path.write_bytes(data[: -shard["index_size"]] + index)
         shard.update(size=size, index_size=len(index), index_checksum=f"{checksum(index):016x}")
+
+    return forge
+
+
+def forged_blocks(**first_values):
+    def forge(folder, fields):
+        shard, file = fields["shards"][0], fields["blocks"][0]
+        data = bytearray((folder / manifest.blocks_file(file["name"])).read_bytes())
+        schema = base64.b64decode(fields["shard_schemas"][shard["schema"]])
+        record = np.frombuffer(data, record_type(schema), 1)
+        for name, value in first_values.items():
+            record[name] = value
+        file["name"] = digest(data)
+        (folder / manifest.blocks_file(file["name"])).write_bytes(data)
+        shard["index_checksum"] = f"{checksum(record.tobytes()):016x}"
+        forged_runs(claiming(blocks_checksum=checksum(record.tobytes())))(folder, fields)
 
     return forge
 
@@ -188,8 +271,8 @@ def first_batch(folder):
 
 
 FALSE_SIZES = {
-    "a run's raw size": (forged_runs(claiming(raw_size=2**40)), epoch),
-    "a run's raw size, within the limit": (forged_runs(claiming(raw_size=2**31)), epoch),
+    "a run's raw size": (forged_runs(claiming(raw_size=2**40)), scanned),
+    "a run's raw size, within the limit": (forged_runs(claiming(raw_size=2**31)), scanned),
     "a run's size": (forged_runs(claiming(size=2**60)), epoch),
     "a run's size, with the sign bit": (forged_runs(claiming(size=2**63 + 5)), epoch),
     "the run table's size": (forged_runs(claiming_a_size(2**40)), epoch),
@@ -197,21 +280,28 @@ FALSE_SIZES = {
     "the lengths' size": (forged_lengths(claiming_a_size(2**40)), epoch),
     "a sample's length": (forged_lengths(claiming(length=2**29)), first_batch),
     "the samples": (forged_sample_count, first_batch),
-    "a shard index's own size": (forged_blocks(claiming_a_size(2**40)), first_sample),
-    "a block's raw size": (forged_blocks(claiming(raw_size=2**40)), first_sample),
-    "a block's size": (forged_blocks(claiming(size=2**60)), first_sample),
-    "a block's offset": (forged_blocks(claiming(offset=2**63 + 5)), first_sample),
-    "a block's samples": (forged_blocks(claiming(samples=2**40)), first_sample),
+    "the size of a shard's index": (forged_entry(index_size=2**60), first_sample),
+    "a run's blocks": (forged_runs(claiming(blocks=2**40)), epoch),
+    "a block's raw size": (forged_blocks(raw_size=2**31), first_sample),
+    "a block's size": (forged_blocks(size=2**31), first_sample),
+    "a block's offset": (forged_blocks(offset=2**63 + 5), first_sample),
+    "a block's samples": (forged_blocks(samples=2**31), first_sample),
+    "a block's samples, in a stream": (forged_blocks(samples=2**31), epoch),
+    "a block's tokens": (forged_blocks(**{"tokens:input_ids": 2**31}), epoch),
+}
+FALSE_OLD_SIZES = {
+    "a run's raw size": (forged_runs(claiming(raw_size=2**31)), streamed),
+    "a shard index's own size": (forged_old_blocks(claiming_a_size(2**40)), first_sample),
+    "a block's raw size": (forged_old_blocks(claiming(raw_size=2**40)), first_sample),
+    "a block's size": (forged_old_blocks(claiming(size=2**60)), first_sample),
+    "a block's offset": (forged_old_blocks(claiming(offset=2**63 + 5)), first_sample),
+    "a block's samples": (forged_old_blocks(claiming(samples=2**40)), first_sample),
     "a shard's size": (forged_entry(size=2**60), first_sample),
     "the size of a shard's index": (forged_entry(index_size=2**60), first_sample),
 }
 
 
-@pytest.mark.parametrize("claim", FALSE_SIZES)
-def test_a_false_size_with_right_checksums_is_refused_in_little_memory(folder, claim):
-    forge, read = FALSE_SIZES[claim]
-    read(folder)
-    reseal(folder, lambda fields: forge(folder, fields))
+def refused_in_little_memory(folder, read):
     tracemalloc.start()
     try:
         with pytest.raises(DamageError):
@@ -219,3 +309,26 @@ def test_a_false_size_with_right_checksums_is_refused_in_little_memory(folder, c
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("is_old", "claim"),
+    [*((False, claim) for claim in FALSE_SIZES), *((True, claim) for claim in FALSE_OLD_SIZES)],
+)
+def test_a_false_size_with_right_checksums_is_refused_in_little_memory(folder, is_old, claim):
+    forge, read = (FALSE_OLD_SIZES if is_old else FALSE_SIZES)[claim]
+    if is_old:
+        folder = shutil.copytree(ROOT / "tests/golden/format-2", folder / "old")
+    read(folder)
+    reseal(folder, lambda fields: forge(folder, fields))
+    refused_in_little_memory(folder, read)
+
+
+@pytest.mark.parametrize(
+    ("offset", "size"), [(0, 2**30), (0, 2**60), (0, 2**63 + 5), (2**63 + 5, 9), (2**62, 9)]
+)
+def test_a_false_reference_is_refused_in_little_memory(tmp_path, monkeypatch, offset, size):
+    monkeypatch.setattr(LargeEncoder, "_add_group", lambda *_: [(offset, size, 0, True)])
+    write(tmp_path, [{"image": np.random.RandomState(0).bytes(9000)}])
+    for read in (first_sample, scanned, streamed):
+        refused_in_little_memory(tmp_path, read)

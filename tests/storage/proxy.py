@@ -23,7 +23,7 @@ class Request:
 
     @property
     def is_data(self):
-        return self.method == "GET" and "/shards/" in self.path
+        return self.method == "GET" and ("/shards/" in self.path or "/large/" in self.path)
 
 
 class Proxy(ThreadingHTTPServer):

@@ -27,7 +27,7 @@ def cached_bytes(folder):
     sizes = []
     for path in cached_files(folder):
         try:
-            sizes.append(path.stat().st_size)
+            sizes.append(min(path.stat().st_size, 512 * path.stat().st_blocks))
         except FileNotFoundError:
             continue
     return sum(sizes)

@@ -105,7 +105,7 @@ def test_a_wrong_path_fails_at_once(s3, remote, tmp_path):
     assert f"{remote}x holds no dataset" in failure(lambda: shardfmt.open(remote + "x"))
     assert "with one of 'data'" in failure(lambda: shardfmt.open(f"s3://{s3.name}"))
     assert "no such file or folder" in failure(
-        lambda: shardfmt.convert(remote + "x", tmp_path / "out")
+        lambda: shardfmt.convert(remote + "y", tmp_path / "out")
     )
     assert len({request.path for request in s3.proxy.requests}) >= len(s3.proxy.requests) - 1
 

@@ -89,7 +89,7 @@ def test_pauses_grow_and_are_jittered_and_end_before_nccl_gives_up(s3, remote, m
 
 def test_abandoning_a_pass_stops_its_retries(s3, remote, monkeypatch):
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")
-    monkeypatch.setattr("shardfmt.batch.pipeline._GROUP_BYTES", 1)
+    monkeypatch.setattr("shardfmt.batch.route._GROUP_BYTES", 1)
     ours = packed(remote, shuffle=False)
     last = ours.dataset._pipeline.readers[0].manifest.shards[12].name
     s3.proxy.fail((503, "SlowDown"), lambda request: last in request.path)
@@ -112,7 +112,7 @@ def test_several_requests_are_in_flight_and_ahead_of_the_consumer(s3, remote, mo
             together.wait()
 
     s3.proxy.choose = hold_the_first_four
-    monkeypatch.setattr("shardfmt.batch.pipeline._GROUP_BYTES", 1)
+    monkeypatch.setattr("shardfmt.batch.route._GROUP_BYTES", 1)
     batches = iter(packed(remote))
     next(batches)
     deadline = time.monotonic() + 20
@@ -122,7 +122,7 @@ def test_several_requests_are_in_flight_and_ahead_of_the_consumer(s3, remote, mo
 
 
 def test_the_next_epochs_start_is_fetched_before_this_one_ends(s3, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfmt.plan.schedule._SPECULATION", 2)
+    monkeypatch.setattr("shardfmt.batch.prefetch._SPECULATION", 4)
     place = {"rank": 1, "world_size": 4}
     following = packed(remote, cache=False, **place)
     following.set_epoch(1)
@@ -139,14 +139,18 @@ def test_the_next_epochs_start_is_fetched_before_this_one_ends(s3, remote, tmp_p
     assert needed <= {request.path for request in s3.proxy.data_requests()}
 
 
+def noise(random, size):
+    """Integers stay in their blocks, however many they are."""
+    return random.integers(0, 256, size, np.uint8)
+
+
 def test_the_first_batch_and_one_sample_need_only_parts_of_a_shard(s3, tmp_path):
     random = np.random.default_rng(0)
-    write(tmp_path / "big", ({"v": random.bytes(20_000)} for _ in range(1500)))
+    write(tmp_path / "big", ({"v": noise(random, 20_000)} for _ in range(1500)))
     url = s3.upload(tmp_path / "big", "big")
     data = shardfmt.open(url)
-    assert data[700] == shardfmt.open(tmp_path / "big")[700]
-    index, block = (request.reply_size for request in s3.proxy.data_requests())
-    assert index < 10_000 and block < 300_000
+    assert plain(data[700]) == plain(shardfmt.open(tmp_path / "big")[700])
+    assert sum(request.reply_size for request in s3.proxy.requests) < 300_000
 
     s3.proxy.fail(
         "silence", lambda r: r.is_data and int(r.headers["Range"][6:].split("-")[0]) > 10**7
@@ -157,10 +161,10 @@ def test_the_first_batch_and_one_sample_need_only_parts_of_a_shard(s3, tmp_path)
 def visited(s3, folder, sizes):
     """Shards of several runs, on disk and on S3, where the first shard has been read from."""
     random = np.random.default_rng(0)
-    write(folder, ({"v": random.bytes(size)} for size in sizes), shard_size="5MiB")
+    write(folder, ({"v": noise(random, size)} for size in sizes), shard_size="5MiB")
     url = s3.upload(folder, "big")
     here, there = shardfmt.open(folder), shardfmt.open(url)
-    assert there[0] == here[0]
+    assert plain(there[0]) == plain(here[0])
     s3.proxy.requests.clear()
     return here, there
 
@@ -170,20 +174,20 @@ def test_a_sample_in_another_shard_takes_one_round_trip_and_then_none(s3, tmp_pa
     together = threading.Barrier(2, timeout=10)
     s3.proxy.choose = lambda request: together.wait() and None
     indices = [3000, 7000, 9999]
-    assert [there[index] for index in indices] == here.take(indices)
+    assert plain([there[index] for index in indices]) == plain(here.take(indices))
     assert not together.broken and len(s3.proxy.requests) == 6
     assert max(request.reply_size for request in s3.proxy.requests) < 900_000
 
     s3.proxy.choose = lambda request: None
     again = shardfmt.open(s3.url("big"))
-    assert [again[index] for index in indices] == here.take(indices)
-    assert len(s3.proxy.data_requests()) == 6
+    assert plain([again[index] for index in indices]) == plain(here.take(indices))
+    assert len(s3.proxy.data_requests()) == 3
 
 
 def test_a_block_that_is_not_where_it_was_guessed_is_fetched(s3, tmp_path):
     here, there = visited(s3, tmp_path / "big", ([10] * 1000 + [100_000] * 10) * 12)
-    assert there[10_090] == here[10_090]
-    assert len(s3.proxy.data_requests()) == 3
+    assert plain(there[10_090]) == plain(here[10_090])
+    assert len(s3.proxy.data_requests()) == 2
 
 
 def test_a_guessed_block_is_checked(s3, tmp_path):
@@ -194,8 +198,8 @@ def test_a_guessed_block_is_checked(s3, tmp_path):
         return last - start > 500_000
 
     s3.proxy.fail("flip", is_long)
-    assert there[3100] == here[3100]  # In the middle of a run, where the bit is flipped.
-    assert [request.fault for request in s3.proxy.data_requests()].count(None) == 2
+    assert plain(there[3100]) == plain(here[3100])  # Mid-run, where the bit is flipped.
+    assert [request.fault for request in s3.proxy.data_requests()].count(None) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -203,14 +207,13 @@ def test_the_loader_reports_what_reading_cost(s3, local, remote, monkeypatch, wo
     monkeypatch.delenv("SHARDFMT_RETRY_SECONDS")  # A busy machine must not cause a retry.
     s3.proxy.fail((503, "SlowDown"), is_data, times=2)
     ours = packed(remote, num_workers=workers)
+    opened = len(s3.proxy.requests)
     list(ours)
     shards = [len(data) for name, data in contents(local).items() if name.startswith("shards")]
     cold = ours.stats()
-    assert (cold["bytes_fetched"], cold["requests"], cold["retries"]) == (
-        sum(shards),
-        len(shards) + 2,
-        2,
-    )
+    served = sum(r.reply_size for r in s3.proxy.requests[opened:] if not r.fault)
+    assert (cold["bytes_fetched"], cold["retries"]) == (served, 2)
+    assert cold["requests"] == len(s3.proxy.requests) - opened >= len(shards) + 2
     assert cold["wait_seconds"] > 0
 
     s3.proxy.requests.clear()

@@ -24,11 +24,14 @@ held = iter(shardfmt.open(sys.argv[1], cache=False))
 next(held)
 """
 HOLD_BATCHES = """
-import shardfmt.batch.pipeline
-shardfmt.batch.pipeline._GROUP_BYTES = 1
+import time, shardfmt.batch.route
+shardfmt.batch.route._GROUP_BYTES = 1
 dataset = shardfmt.StreamingDataset(sys.argv[1], batch_size=2, shuffle=False, window_size=40_000)
 held = iter(shardfmt.StreamingDataLoader(dataset))
 next(held)
+while not held._stats["retries"]:  # The requests for later windows follow the first batch.
+    time.sleep(0.05)
+    next(held)
 """
 HOLD_A_WRITER = """
 import shardfmt.write.shards

@@ -73,7 +73,9 @@ def test_saving_and_loading_twice_equals_an_unbroken_run(data):
         seen += indices(islice(each, count))
         state = json.loads(json.dumps(each.state_dict()))
     assert seen == epoch(data, 0)
-    assert (state["epoch"], state["progress"]) == (1, [])
+    following = shuffled(data)
+    following.set_epoch(1)
+    assert state == following.state_dict()
 
 
 def test_resume_at_every_step_with_four_workers_some_of_them_finished(data):
@@ -209,10 +211,10 @@ def test_a_state_from_other_data_is_refused_with_both_fingerprints(data, tmp_pat
 @pytest.mark.parametrize(
     "change",
     [
-        {"plan_version": 2},
+        {"plan_version": 3},
         {"epoch": -1},
-        {"progress": [[0, 1]]},
-        {"progress": [[1, 51]]},
+        {"plan_version": 1, "progress": [[0, 1]]},
+        {"plan_version": 1, "progress": [[1, 51]]},
         {"progress": 3},
     ],
 )
@@ -329,19 +331,14 @@ def test_costly_lanes_get_a_warning(data, monkeypatch):
 
 
 @pytest.mark.parametrize("lanes", [None, 1, 2, 4, 6])
-def test_plan_predicts_the_bytes_that_the_busiest_rank_reads(tmp_path, monkeypatch, lanes):
+def test_plan_predicts_the_bytes_that_the_busiest_rank_reads(tmp_path, lanes):
     data = write_tokens(tmp_path, [5] * 600, shard_size=1000)
-    store, reads = type(data._reader.store), []
-    read = store.read
-    monkeypatch.setattr(store, "read", lambda *args: reads[-1].append(got := read(*args)) or got)
-    reads.append([])
     loaders = [shuffled(data, rank=rank, world_size=4, lanes=lanes) for rank in range(4)]
     for each in loaders:
-        reads.append([])
         list(each)
-    assert loaders[0].dataset.plan()["bytes_read_per_rank"] == max(
-        sum(map(len, r)) for r in reads[1:]
-    )
+    most = max(each.stats()["bytes_fetched"] for each in loaders)
+    # The plan reads no block tables, so it is an estimate, and a rough one for so few blocks.
+    assert loaders[0].dataset.plan()["bytes_read_per_rank"] == pytest.approx(most, rel=0.25)
 
 
 def test_the_loss_is_zero_with_gradients_on_filler_and_a_plain_mean_otherwise():

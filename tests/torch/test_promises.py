@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from shardfmt import Pack, Pad, StreamingDataset
 from shardfmt.batch import kernel
-from tests.support import loader, plain, write_tokens
+from tests.support import loader, plain, shrink_blocks, write_tokens
 
 WIDTH = 12
 
@@ -20,6 +20,11 @@ def numpy_for_some_seeds(seed, monkeypatch):
     """Each layout meets both kernels, as the layouts take turns by sixes."""
     if seed // 6 % 2:
         monkeypatch.setattr(kernel, "compiled", None)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    shrink_blocks(monkeypatch)
 
 
 @dataclass

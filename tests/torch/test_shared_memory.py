@@ -58,7 +58,7 @@ def test_an_abandoned_pass_of_persistent_workers_does_not_spoil_the_next(data):
         assert plain(list(islice(batches, 5 + number))) == epoch(data, number)[: 5 + number]
 
 
-@pytest.mark.parametrize("call", ["memfd_create", "pwrite"])
+@pytest.mark.parametrize("call", ["memfd_create", "posix_fallocate"])
 def test_batches_take_the_pipe_if_there_is_no_shared_memory(data, monkeypatch, call):
     def refuse(*_):
         raise OSError(errno.ENOMEM, "Injected")

@@ -155,9 +155,14 @@ ARRAYS = {
 
 @pytest.mark.parametrize("start", [0, 1])
 @pytest.mark.parametrize("name", ARRAYS)
-def test_arrow_values_survive_even_from_a_slice(tmp_path, name, start):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_arrow_values_survive_even_from_a_slice(tmp_path, monkeypatch, name, start, is_large):
+    if is_large:
+        monkeypatch.setattr("shardfmt.write.shaping._LARGE_VALUE", 1)
     expected = ARRAYS[name].to_pylist()[start:]
     data = shardfmt.convert(pa.table({"v": ARRAYS[name][start:]}), tmp_path / "all")
+    if name in ("json", "dictionary"):
+        assert bool(data._reader.large_columns) == is_large
     assert data.to_arrow()["v"].to_pylist() == expected
     for samples in (data, data[:], shardfmt.StreamingDataset(data, batch_size=2)):
         assert plain([sample["v"] for sample in samples]) == plain(expected)

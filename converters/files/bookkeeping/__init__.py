@@ -52,7 +52,10 @@ _INNER_FOLDER = re.compile(r"data|[^=]+=.*")
 
 
 def current_files(given: str, names: list[str]) -> list[str]:
-    """Those that count of `names`, the files in the folder `given`. Raises `InputError`."""
+    """The files among `names` that the logs of the folder `given` call current.
+
+    Raises `InputError` if the folder is incomplete, or if its files alone would give wrong rows.
+    """
     top, inner = _table_around(given)
     if not inner:
         return _current(open_store(given), names)
@@ -62,7 +65,7 @@ def current_files(given: str, names: list[str]) -> list[str]:
 
 
 def warn_of_named(folder: Store, names: list[str], named: Collection[str]) -> None:
-    """`named` are the user's choice from `names`, the files in `folder`."""
+    """Warn if the files that the user `named`, among the folder's `names`, are stale or too few."""
     # The logs of folders that hold none of the named files are no concern.
     holders = {str(above) for name in named for above in PurePosixPath(name).parents}
     try:

@@ -69,7 +69,11 @@ class _Iceberg(msgspec.Struct, rename="kebab"):
 
 
 def iceberg(table: Store, names: list[str]) -> list[str] | None:
-    """Its lists of files are in Avro. But its totals tell whether every file here is live."""
+    """The data files of an Iceberg table, provided that all of them are live.
+
+    Iceberg's own lists of files are in Avro, which is not read here. The totals in its JSON
+    metadata are enough to tell whether every file in the folder is live.
+    """
     numbered = [(int(m[1]), name) for name in names if (m := _ICEBERG_METADATA.fullmatch(name))]
     if not numbered:
         return None
@@ -92,7 +96,10 @@ def iceberg(table: Store, names: list[str]) -> list[str] | None:
 
 
 def hudi(table: Store, names: list[str]) -> list[str]:
-    """A base file's name has its file group and its commit. The newest of each group counts."""
+    """The newest committed file of each file group of a Hudi table.
+
+    A base file's name has its file group and its commit. The newest of each group counts.
+    """
     instants = [match.groups() for name in names if (match := _HUDI_INSTANT.fullmatch(name))]
     done = {time for time, state in instants if not state.endswith(("inflight", "requested"))}
     pending = {time for time, _ in instants} - done
@@ -118,7 +125,10 @@ class _StreamEntry(msgspec.Struct):
 
 
 def spark_stream(folder: Store, names: list[str]) -> list[str]:
-    """Each batch lists its files by their full URLs. Failed batches leave files that none lists."""
+    """The committed files of a Spark streaming job.
+
+    Each batch lists its files by their full URLs. Failed batches leave files that none lists.
+    """
     by_basename = {basename(name): name for name in names}
     listed = []
     for name in names:
@@ -138,7 +148,10 @@ class _Commit(msgspec.Struct):
 
 
 def databricks(folder: Store, names: list[str]) -> list[str]:
-    """A write leaves `_started_ID`, files named with `tid-ID`, and last of all `_committed_ID`."""
+    """The files that Databricks has committed.
+
+    A write leaves `_started_ID`, files named with `tid-ID`, and last of all `_committed_ID`.
+    """
     started, committed = (
         {name.removeprefix(mark) for name in names if re.fullmatch(rf"{mark}\d+", name)}
         for mark in ("_started_", "_committed_")
@@ -157,7 +170,10 @@ class _SavedFile(msgspec.Struct):
 
 
 def saved_dataset(folder: Store, names: list[str]) -> list[str] | None:
-    """Beside the files of `save_to_disk` lie caches and older saves, which repeat its rows."""
+    """The files that the `state.json` of a saved Hugging Face dataset lists.
+
+    Beside the files of `save_to_disk` lie caches and older saves, which repeat its rows.
+    """
     try:
         state = _decoded(folder, "state.json", dict[str, Any])
     except ValueError:
@@ -172,7 +188,10 @@ def saved_dataset(folder: Store, names: list[str]) -> list[str] | None:
 
 
 def dataset_cache(folder: Store, names: list[str]) -> list[str] | None:
-    """In the cache of `load_dataset`, each `map` and `filter` leaves its result beside the data."""
+    """The data files in a folder of Hugging Face's cache.
+
+    In the cache of `load_dataset`, each `map` and `filter` leaves its result beside the data.
+    """
     results = set(filter(re.compile(r"cache-[\w-]+\.arrow|tmp\w{8}").fullmatch, names))
     if not any(name.endswith(".arrow") for name in names if name not in results):
         return None

@@ -7,6 +7,7 @@ from itertools import count
 from posixpath import basename, dirname
 
 from shardfmt.converters.files.recognise import format_by_ending
+from shardfmt.converters.formats.media.kinds import kind_of
 from shardfmt.errors import InputError
 from shardfmt.storage.store import Store
 
@@ -27,30 +28,34 @@ _WAY_OUT = "\nTo convert the files that are there, name them with a glob."
 
 def check_finished(folder: Store, names: Collection[str], data: Collection[str]) -> None:
     """Raises `InputError` if `names`, the folder's files, show that `data` is not all there is."""
-    present, kinds = set(names), set(map(format_by_ending, data)) - {None}
+    present, kinds = set(names), set(map(_kind, data)) - {None}
     for name in sorted(names):
         scratch = _SCRATCH_FOLDER.match(name)
         is_near = scratch and any(each.startswith(scratch[1]) for each in data)
         whole = _finished_name(name)
         # aria2 writes under the final name from the start.
         is_awaited = whole and (whole not in present or name.endswith(".aria2"))
-        if is_near or (is_awaited and format_by_ending(whole) in kinds):
+        if is_near or (is_awaited and _kind(whole) in kinds):
             raise InputError(
                 f"{folder.locate(name)} shows that a writer or a download has not finished. "
                 f"Let it finish, or delete what it left.{_WAY_OUT}"
             )
 
 
+def _kind(name: str) -> str | None:
+    return format_by_ending(name) or kind_of(name)
+
+
 def _finished_name(name: str) -> str:
     """What a file will be called, if its name is a temporary one."""
     match = _PARTIAL_FILE.fullmatch(basename(name)) or _RSYNC_FILE.fullmatch(basename(name))
-    if not match or format_by_ending(name):
+    if not match or _kind(name):
         return ""
     return f"{dirname(name)}/{match[1].lstrip('.')}".removeprefix("/")
 
 
 def check_series(folder: Store, names: Collection[str], data: Collection[str]) -> None:
-    """Likewise by names such as `train-00003-of-00008.parquet`, which say how many there are."""
+    """Raise `InputError` if names such as `train-00003-of-00008` show a gap or several saves."""
     series = defaultdict(list)
     for name in sorted(names):
         if match := _NUMBERED.fullmatch(name):

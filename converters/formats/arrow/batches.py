@@ -52,7 +52,7 @@ class Slice(NamedTuple):
 
 
 def schema_only(schema: pa.Schema) -> Slice:
-    """No rows: gives a file's columns even if it is empty."""
+    """A slice without rows, by which even an empty file gives its columns."""
     return Slice(empty_batch(schema), "row", 0, 0)
 
 

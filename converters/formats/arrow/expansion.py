@@ -40,7 +40,10 @@ def _children(kind: pa.DataType) -> list[pa.DataType]:
 
 
 def bounded_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """At least one. Raises `RecordError` when the next row alone is too large."""
+    """Cut a batch into one or more slices that are each small enough to decode.
+
+    Raises `RecordError` when the next row alone is too large.
+    """
     start, step = 0, _SLICE_ROWS
     while True:
         part = batch.slice(start, step)

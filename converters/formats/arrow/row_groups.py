@@ -30,7 +30,7 @@ _WIDTHS = {"INT64": 8, "INT96": 8, "DOUBLE": 8, "FLOAT": 4, "BYTE_ARRAY": 4}
 def bounded_batches(
     stream: BinaryIO, reader: pq.ParquetFile, number: int
 ) -> Iterator[pa.RecordBatch]:
-    """Raises `RecordError` if a row is too large."""
+    """Read a row group in batches of bounded size. Raises `RecordError` if a row is too large."""
     step = _rows_at_a_time(stream, reader, number)
     batches = reader.iter_batches(step, [number], use_threads=False)
     for table in joined(batches, BATCH_SIZE // 2):

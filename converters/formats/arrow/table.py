@@ -82,7 +82,10 @@ class _Digest:
 def batch_chunks(
     batch: pa.RecordBatch, name: str, counted: str, numbers: Sequence[int], done: float
 ) -> Iterator[Chunk]:
-    """At least one. Messages call a row "`name`, `counted` N", with N from `numbers`."""
+    """Turn an Arrow batch into one or more chunks.
+
+    Messages call a row "`name`, `counted` N", with N from `numbers`.
+    """
 
     def place(first: int, row: int) -> str:
         return f"{name}, {counted} {numbers[first + row]}" if len(batch) else name

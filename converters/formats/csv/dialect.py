@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from shardfmt.converters.files.content import HEAD_SIZE, Content
@@ -21,6 +21,7 @@ _ROWS = 200
 EXCEL_HINT = re.compile(r'"?sep=([^"\r\n\ufffd])"?[,;\t]*\r?\n', re.IGNORECASE | re.ASCII)
 """A first line that names the delimiter."""
 _QUOTED_BETWEEN_TABS = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\r\n])|\Z)')
+_QUOTED_BETWEEN_BARS = re.compile(r'(?<![^|\n])"[^"]*(?:""[^"]*)*(?:"(?![^|\r\n])|\Z)')
 NAME = re.compile(r"[^\W\d][\w ./()%#:-]{0,63}(?<![ .:])|_\w*")
 
 
@@ -50,22 +51,24 @@ class Dialect:
     def rows(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str]]:
         """Raises `CsvError`."""
         if self.by_line:
-            return map(_cells_of_line, lines)
+            return map(_cells_of_line, lines, repeat(self.delimiter))
         rows: Iterator[list[str]] = _PARSER.reader(
             lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=strict
         )
         return rows
 
 
-def _cells_of_line(line: str) -> list[str]:
+def _cells_of_line(line: str, delimiter: str) -> list[str]:
     """Quotes are taken off only if they are exactly those that a CSV writer would have put on."""
     line = line.rstrip("\r\n")
     if '"' in line and "\0" not in line:
-        cells: list[str] = next(_PARSER.reader([line], delimiter="\t"))
-        written = (c.replace('"', '""').join('""') if '"' in c or "\t" in c else c for c in cells)
-        if "\t".join(written) == line:
+        cells: list[str] = next(_PARSER.reader([line], delimiter=delimiter))
+        written = (
+            c.replace('"', '""').join('""') if '"' in c or delimiter in c else c for c in cells
+        )
+        if delimiter.join(written) == line:
             return cells
-    return line.split("\t")
+    return line.split(delimiter)
 
 
 def is_blank(row: list[str]) -> bool:
@@ -107,7 +110,15 @@ class Head:
             return Dialect("\t", not (insists_on_quotes or self._is_quoted_between_tabs()))
         first = next(iter(self.rows(Dialect(delimiter))), [])[1:]
         is_spaced = bool(first) and all(cell.startswith(" ") for cell in first)
+        if delimiter == "|" and not (is_spaced or insists_on_quotes) and self._has_bare_quotes():
+            return Dialect("|", by_line=True)
         return Dialect(delimiter, is_spaced=is_spaced)
+
+    def _has_bare_quotes(self) -> bool:
+        """Whether bars separate texts that nobody has quoted, as in LJSpeech's transcripts."""
+        if '"' not in _QUOTED_BETWEEN_BARS.sub("", self.text):
+            return False
+        return _fit(self.rows(Dialect("|", by_line=True))) == (True, 1)
 
     def _is_quoted_between_tabs(self) -> bool:
         cells = _QUOTED_BETWEEN_TABS.findall(self.text)

@@ -113,6 +113,7 @@ def _repeated(names: list[str]) -> str | None:
     if count > 1:
         return (
             f"two columns are named {twice!r}. Rename one, or name them all with --header "
-            "--column-names A,B,... (header=True, column_names=)."
+            "--column-names A,B,... (header=True, column_names=). If that row is data, pass "
+            "--column-names alone."
         )
     return None

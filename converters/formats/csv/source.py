@@ -41,7 +41,7 @@ _TOO_LARGE = "the row is larger than 64 MiB. Close its quote, or use JSONL for s
 _QUOTING = (
     'Put a cell that holds a quote, a delimiter or a line break in quotes, and write " as "".'
 )
-_QUOTED_TABS = "If quoted cells hold line breaks, pass --format csv --delimiter tab."
+_QUOTED_LINES = "If quoted cells hold line breaks, pass --format csv --delimiter {}."
 
 
 @dataclass(frozen=True)
@@ -184,10 +184,11 @@ def _misfit(row: list[str], layout: _Layout) -> str | None:
     width = len(layout.names)
     if is_blank(row) or (len(row) > width and not any(map(str.strip, row[width:]))):
         return None
+    by_line = _QUOTED_LINES.format("tab" if layout.dialect.delimiter == "\t" else "'|'")
     return (
         f"the row has {len(row)} cell{'s' * (len(row) != 1)} separated by "
         f"{layout.dialect.delimiter!r}, but the table has {width} column{'s' * (width != 1)}. "
-        f"Remove any title or notes. {_QUOTED_TABS if layout.dialect.by_line else _QUOTING}"
+        f"Remove any title or notes. {by_line if layout.dialect.by_line else _QUOTING}"
     )
 
 

@@ -28,7 +28,7 @@ def class_labels_of(features: Any) -> dict[str, list[str]]:
 
 
 def record_chunks(records: Iterable[Any], features: Any, name: str, skip: bool) -> Iterator[Chunk]:
-    """With features, records are typed by Hugging Face's own writer."""
+    """Turn records into chunks. If there are features, Hugging Face's own writer types them."""
     if not features:
         yield from python_chunks(records, name, skip)
         return
@@ -113,7 +113,7 @@ def _misfit(place: str, error: Exception, record: Any, skip: bool) -> BadRow:
 
 
 def table_chunks(table: pa.Table, name: str, numbers: Sequence[int]) -> Iterator[Chunk]:
-    """`numbers` are those of its records in messages."""
+    """Turn a table into chunks. Messages call its records by `numbers`."""
     for batch in columns.batches_of(table):
         yield from batch_chunks(batch, name, "record", numbers, 0)
         numbers = numbers[len(batch) :]

@@ -29,6 +29,12 @@ _MAPPERS = ("MappedExamplesIterable", "FilteredExamplesIterable")
 
 
 def dataset_source(data: Any, skip_bad_rows: bool, out: Store | None = None) -> Source:
+    """A `Dataset` or an `IterableDataset` as a source.
+
+    A stream is divided by its shards only if they give the same records apart as together. They may
+    not if it is shuffled, cut, joined, split by node, at a later epoch, mapped in batches or with
+    indices, or has a function that keeps state.
+    """
     if isinstance(data, datasets.Dataset):
         if data.format["type"] == "custom":
             warnings.warn("A dataset's transform is not applied. Pass it as map=.", stacklevel=2)
@@ -49,7 +55,10 @@ def dataset_source(data: Any, skip_bad_rows: bool, out: Store | None = None) -> 
 
 
 def builder_splits(builder: Any, skip_bad_rows: bool, out: Store) -> dict[str | None, Generated]:
-    """Each split is one unit, since a generator may carry a count from one file to the next."""
+    """A source for each split of a Hugging Face builder.
+
+    Each split is one unit, since a generator may carry a count from one file to the next.
+    """
     kind = type(builder)
     downloads = datasets.DownloadManager(
         dataset_name=builder.dataset_name,

@@ -78,7 +78,10 @@ def _advice(text: bytes) -> str:
 
 
 def noting_a_wrapper(name: str, chunk: Chunk) -> Chunk:
-    """`chunk` is all that a file holds. A lone {"data": [...]} is seldom meant as a sample."""
+    """Add a finding if `chunk`, which is a whole file, is one object that wraps the records.
+
+    A lone {"data": [...]} is seldom meant as a single sample.
+    """
     records = chunk.originals or ()
     if len(records) != 1 or not (advice := _unwrapping(records[0])):
         return chunk

@@ -29,7 +29,10 @@ _INSTALL = (
 
 
 def write(export: Export) -> None:
-    """It reads the samples twice, since a null anywhere decides a column's encoding."""
+    """Export a dataset as MDS.
+
+    It reads the samples twice, since a null anywhere decides a column's encoding.
+    """
     program = _program(export.python)
     encodings = _encodings(export.kind, export.blocks())
     samples = (sample for block in export.blocks() for sample in _samples(block, encodings))

@@ -25,12 +25,16 @@ _OUTSIDE = re.compile(r"^[/~]|(^|/)(\.|%2e){2}(/|$)|[\\:\0]|^$", re.IGNORECASE)
 
 
 class Stored(msgspec.Struct, frozen=True):
+    """A shard's file, as the index describes it."""
+
     basename: str
     bytes: Annotated[int, msgspec.Meta(ge=0, le=2**32)]
     hashes: dict[str, str] = {}
 
 
 class MdsShard(msgspec.Struct, frozen=True):
+    """A shard's entry in the index."""
+
     format: str
     samples: Annotated[int, msgspec.Meta(ge=0, le=2**26)]
     raw_data: Stored

@@ -29,6 +29,8 @@ _ARRAY = re.compile(r"ndarray(?::(\w+)?(?::( *\d{1,10}(?:, *\d{1,10})*))?)?")
 
 @dataclass(frozen=True)
 class Encoding:
+    """How to read the values of an MDS column."""
+
     decode: Callable[[bytes], Any]
     size: int | None = None
     """The bytes of a value, if all have as many."""
@@ -37,7 +39,7 @@ class Encoding:
 
 
 def encoding_named(name: str) -> Encoding | None:
-    """None for one that is unknown, as pickle is meant to be."""
+    """The encoding of this name; None if it is unknown. Pickle is left unknown on purpose."""
     if (item := "int64" if name == "int" else name) in _ITEM_CODES.values():
         dtype = np.dtype(item)
         decode = functools.partial(_number, dtype.newbyteorder("<"))

@@ -1,10 +1,10 @@
-"""A field of chats as tokens, by a chat template."""
+"""Fields of chats as tokens, by a chat template."""
 
 import datetime
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,17 @@ import numpy as np
 import pyarrow as pa
 
 from shardfmt.converters.findings import Finding
-from shardfmt.converters.options import Options
+from shardfmt.converters.options import Options, one_or_list
 from shardfmt.converters.tokens.chat.mask import masked_tokens
+from shardfmt.converters.tokens.chat.parts import images_in
 from shardfmt.converters.tokens.chat.record import FIELDS, Record, read_record
 from shardfmt.converters.tokens.chat.renderer import RenderedChat, Renderer
 from shardfmt.converters.tokens.chat.sources import find_sources
 from shardfmt.converters.tokens.chat.template import Template, variables_of
-from shardfmt.converters.tokens.chat.turns import as_written
-from shardfmt.converters.tokens.content import Encoded, Originals, stored_form
+from shardfmt.converters.tokens.content import Encoded, Originals, records_of, stored_form
 from shardfmt.converters.tokens.ends import End, with_ends, without_first
 from shardfmt.converters.tokens.flat import Tokens, text_array
+from shardfmt.converters.tokens.images import Shown
 from shardfmt.converters.tokens.long_texts import encode_in_pieces
 from shardfmt.converters.tokens.vocabulary import Vocabulary
 from shardfmt.errors import RecordError, UsageError
@@ -62,9 +63,13 @@ def _renderer(
 
 @dataclass(frozen=True)
 class Chats:
-    """The content of a dataset of chats. See `FieldContent`."""
+    """The `Content` that writes each chat with a template, and marks the tokens to train on.
 
-    chat_field: str
+    For each record, `read_record` gathers the turns and the fields beside them. A `Renderer` writes
+    them as text and finds the replies, and `masked_tokens` turns those into ids and a mask.
+    """
+
+    fields: tuple[str, ...]
     train_on: str
     sources: dict[str, str]
     """The templates by name: "default", and perhaps "tool_use"."""
@@ -83,7 +88,9 @@ class Chats:
     """Not in the stored form, or a finished conversion would be out of date at midnight."""
 
     @classmethod
-    def of(cls, chat_field: str, options: Options, vocabulary: Vocabulary, eos_id: int) -> "Chats":
+    def of(
+        cls, fields: tuple[str, ...], options: Options, vocabulary: Vocabulary, eos_id: int
+    ) -> "Chats":
         place, sources = find_sources(options.chat_template, vocabulary)
         used = frozenset().union(*(variables_of(source, place) for source in sources.values()))
         tokens = {k: tuple(v) if type(v) is list else str(v) for k, v in vocabulary.tokens.items()}
@@ -95,7 +102,7 @@ class Chats:
             )
         pinned = os.environ.get("SOURCE_DATE_EPOCH") if "strftime_now" in used else None
         return cls(
-            chat_field=chat_field,
+            fields=fields,
             train_on=options.train_on,
             sources=sources,
             used=used,
@@ -111,22 +118,33 @@ class Chats:
         )
 
     @property
+    def required(self) -> dict[str, str]:
+        return dict.fromkeys(self.fields, "chat_field")
+
+    @property
     def consumed(self) -> list[str]:
-        return [self.chat_field, *(["tools"] if "tools" in self.used else [])]
+        return [*self.fields, *(["tools"] if "tools" in self.used else [])]
 
     @property
     def read(self) -> list[str]:
-        return list(dict.fromkeys([self.chat_field, *FIELDS]))
+        return list(dict.fromkeys([*self.fields, *FIELDS]))
+
+    @property
+    def template_digest(self) -> str:
+        return digest(json.dumps(self.sources, sort_keys=True).encode())
 
     @property
     def made_with(self) -> dict[str, Any]:
-        template = digest(json.dumps(self.sources, sort_keys=True).encode())
-        return {"chat_field": self.chat_field, "chat_template": template, "train_on": self.train_on}
+        return {
+            "chat_field": one_or_list(self.fields),
+            "chat_template": self.template_digest,
+            "train_on": self.train_on,
+        }
 
     @property
     def stored_form(self) -> str:
         always = {
-            "chat_field": self.chat_field,
+            "chat_field": one_or_list(self.fields),
             "train_on": self.train_on,
             "sources": self.sources,
             "tokens": tuple(sorted(self.tokens.items())),
@@ -139,18 +157,32 @@ class Chats:
         )
 
     def encode(
-        self, vocabulary: Vocabulary, fields: dict[str, pa.Array], originals: Originals
+        self, vocabulary: Vocabulary, columns: dict[str, pa.Array], originals: Originals
+    ) -> list[Encoded]:
+        records = [(record, None) for record in records_of(columns, self.read, originals)]
+        return [self.encode_field(vocabulary, name, records) for name in self.fields]
+
+    def encode_field(
+        self,
+        vocabulary: Vocabulary,
+        name: str,
+        records: Iterable[tuple[Mapping[str, Any], int | None]],
     ) -> Encoded:
+        """Tokenise one field's chats.
+
+        Each record comes with the number of its last turns to train on, or None for all of them.
+        """
         # A tokenizer.json names no start token, but shows it by putting it before each text.
         bos = {} if self.bos_id is None else {"bos_token": vocabulary.text_of(self.bos_id)}
         tokens_json = json.dumps(bos | self.tokens)
-        chats = []
-        for row, given in enumerate(self._records(fields, originals)):
+        chats, shown = [], {}
+        for row, (given, completion) in enumerate(records):
             try:
-                record = read_record(given, self.chat_field, self.kwargs, self.used)
-                chats.append(self._write(record, tokens_json))
+                record = read_record(given, name, self.kwargs, self.used)
+                chats.append(self._write(record, tokens_json, completion))
             except RecordError as error:
-                raise RecordError(f"{self.chat_field!r} {error}", row) from None
+                raise RecordError(f"{name!r} {error}", row) from None
+            shown[row] = Shown(chats[-1].text, images_in(record.chat.turns))
             if vocabulary.splits_specials and self._has_special(chats[-1].text):
                 chats[-1].findings.add(_SPLIT_SPECIALS)
             elif vocabulary.sanitizes_chats and self._has_special(repr(record.chat)):
@@ -164,18 +196,10 @@ class Chats:
         tokens, mask = self._with_ends(tokens, mask, chats)
         rows = (row for row, chat in enumerate(chats) if chat.findings)
         found = [(finding, row) for row in rows for finding in _sorted(chats[row].findings)]
-        return Encoded(tokens, mask, [*found, *self._doubled(vocabulary, tokens, mask)])
+        found += self._doubled(vocabulary, tokens, mask)
+        return Encoded(tokens, mask, found, shown=shown)
 
-    def _records(
-        self, fields: dict[str, pa.Array], originals: Originals
-    ) -> Iterator[Mapping[str, Any]]:
-        if originals is not None:
-            return iter(originals)
-        names = [name for name in self.read if name in fields]
-        rows = zip(*(as_written(fields[name]) for name in names), strict=True)
-        return (dict(zip(names, row, strict=True)) for row in rows)
-
-    def _write(self, record: Record, variables_json: str) -> RenderedChat:
+    def _write(self, record: Record, variables_json: str, completion: int | None) -> RenderedChat:
         chat = record.chat
         name = "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
         if record.variables:
@@ -183,11 +207,11 @@ class Chats:
         source = self.sources[name]
         renderer = _renderer(source, variables_json, self.today, self.specials, self.train_on)
         try:
-            written = renderer.render(chat)
+            written = renderer.render(chat, completion)
         except RecordError:
             if not record.has_added_system:
                 raise
-            written = renderer.render(chat._replace(turns=chat.turns[1:]))
+            written = renderer.render(chat._replace(turns=chat.turns[1:]), completion)
             written.findings.add(_NO_SYSTEM)
         try:
             written.text.isascii() or written.text.encode()

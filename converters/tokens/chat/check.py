@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shardfmt.converters.findings import Finding
 from shardfmt.converters.tokens.chat.forms import Form, all_forms, plainest_form
-from shardfmt.converters.tokens.chat.parts import has_parts, media_in
+from shardfmt.converters.tokens.chat.parts import has_parts, images_in, is_image, media_in
 from shardfmt.converters.tokens.chat.stand_in import Passage, StandIn
 from shardfmt.converters.tokens.chat.template import Rendered, Template
 from shardfmt.converters.tokens.chat.turns import Chat, function_of, parsed
@@ -44,6 +44,8 @@ GARBLED = Finding(
     "Look with `shardfmt cat --decode`, and consider another --chat-template (chat_template=).",
 )
 
+_TEXT_PART = {"type": "text", "text": "5027391864"}
+_MOST_PLACEHOLDER_WORDS = 4  # Qwen can write "Picture 1: " before its own.
 _HEAD = 48  # Searching for a text's start, and comparing the rest, is far faster for long texts.
 
 
@@ -62,12 +64,21 @@ class Fit(NamedTuple):
 
     Their passages count too, so that a form which garbles them is worse than one that loses them.
     """
+    lost_images: int
+    """Counts the images that have no placeholder in the text."""
+
+    @property
+    def faults(self) -> int:
+        return len(self.lost) + self.garbled + self.lost_images
 
 
 def best_fit(template: Template, stand_in: StandIn) -> Fit:
-    """Raises the template's `RecordError` if it takes the chat in no form."""
+    """Find the form of a chat that the template loses least of.
+
+    Raises the template's `RecordError` if it takes the chat in no form.
+    """
     fits, tried = [], []
-    for form in all_forms():
+    for form in all_forms(has_images=bool(images_in(stand_in.chat.turns))):
         if (chat := form.of(stand_in.chat)) in tried:
             continue
         tried.append(chat)
@@ -78,7 +89,7 @@ def best_fit(template: Template, stand_in: StandIn) -> Fit:
     if not fits:
         _refuse_media(stand_in.chat)
         return _fit(template, stand_in, plainest_form())
-    return _least_changed(template, min(fits, key=lambda fit: len(fit.lost) + fit.garbled))
+    return _least_changed(template, min(fits, key=lambda fit: fit.faults))
 
 
 def missing_from(text: str, passages: Iterable[Passage]) -> set[Finding]:
@@ -95,7 +106,29 @@ def _fit(template: Template, stand_in: StandIn, form: Form) -> Fit:
     text = _squeezed(rendered.text)
     found = [each for each in _garblings(chat) if each in text]
     garbled = len(found) + len(list(stand_in.markers_in(" ".join(found))))
-    return Fit(stand_in, form, chat, rendered, lost, garbled)
+    return Fit(
+        stand_in, form, chat, rendered, lost, garbled, _lost_images(template, chat, rendered)
+    )
+
+
+def _lost_images(template: Template, chat: Chat, rendered: Rendered) -> int:
+    """Counts the images that get no placeholder.
+
+    An image has one if the chat's text changes when an empty text part takes the image's place.
+    """
+    lost, text = 0, rendered.text
+    for number, turn in enumerate(chat.turns):
+        parts = turn["content"] if has_parts(turn) else []
+        for place in (place for place, part in enumerate(parts) if is_image(part)):
+            turns = list(chat.turns)
+            turns[number] = turn | {"content": [*parts[:place], _TEXT_PART, *parts[place + 1 :]]}
+            with suppress(RecordError):
+                other = template.render(chat._replace(turns=turns)).text
+                other = other.replace(_TEXT_PART["text"], "")
+                # GLM's text models are given a sentence to say that they cannot see.
+                is_sentence = len(text.split()) - len(other.split()) > _MOST_PLACEHOLDER_WORDS
+                lost += is_sentence or _squeezed(other) == _squeezed(text)
+    return lost
 
 
 def _least_changed(template: Template, fit: Fit) -> Fit:
@@ -144,7 +177,7 @@ def _garblings(chat: Chat) -> Iterator[str]:
 def _cannot_be_bettered(fit: Fit) -> bool:
     """Templates leave reasoning out on purpose. Only that in a part may need another form."""
     lost = (fit.stand_in.passages[number] for number in fit.lost)
-    return not fit.garbled and all(
+    return not (fit.garbled or fit.lost_images) and all(
         each.kind == "reasoning" and not has_parts(fit.chat.turns[each.turn]) for each in lost
     )
 

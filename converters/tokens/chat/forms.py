@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from shardfmt.converters.tokens.chat.parts import has_parts, media_in, read_part
+from shardfmt.converters.tokens.chat.parts import has_parts, is_image, media_in, read_part
 from shardfmt.converters.tokens.chat.turns import (
     SIMILAR_ROLES,
     USUAL_ROLES,
@@ -26,6 +26,7 @@ class Form(NamedTuple):
     content: Change = None
     arguments: Change = None
     roles: Change = None
+    images: Change = None
 
     def of(self, chat: Chat) -> Chat:
         """The chat in this form, with its turns in the same order."""
@@ -34,14 +35,15 @@ class Form(NamedTuple):
         return chat
 
 
-def all_forms() -> Iterator[Form]:
-    """In order of preference."""
-    for roles, content, arguments in product(
+def all_forms(has_images: bool) -> Iterator[Form]:
+    """The forms to try for a chat, in order of preference."""
+    for images, roles, content, arguments in product(
+        (None, _bare_images) if has_images else (None,),
         (_usual_roles, _similar_roles, None),
         (None, _content_as_text, _content_as_parts, _content_as_one_part),
         (_arguments_parsed, _arguments_as_text),
     ):
-        yield Form(content, arguments, roles)
+        yield Form(content, arguments, roles, images)
 
 
 def plainest_form() -> Form:
@@ -110,6 +112,13 @@ def _content_as_one_part(turn: Turn) -> Turn:
     turn = _content_as_text(turn)
     text = turn["content"]
     return turn | {"content": [{"type": "text", "text": text}]} if type(text) is str else turn
+
+
+def _bare_images(turn: Turn) -> Turn:
+    """Many templates, such as Gemma 3's, know only Hugging Face's spelling of an image."""
+    if not has_parts(turn):
+        return turn
+    return turn | {"content": [{"type": "image"} if is_image(p) else p for p in turn["content"]]}
 
 
 def _arguments_parsed(turn: Turn) -> Turn:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -23,27 +23,36 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 def masked_tokens(
     encoder: Encoder | ByteEncoder, texts: Sequence[str], edges: Sequence[Edges]
 ) -> tuple[Tokens, Flags]:
+    """The texts' tokens, and a flag for each that overlaps one of its text's spans."""
     array = text_array(list(texts))
     offsets, data = utf8_of(array)
-    utf8s = [data[start:stop] for start, stop in pairwise(offsets.tolist())]
     edges = list(map(_in_bytes, texts, edges))
-    if isinstance(encoder, Encoder) and not _spelling(encoder).is_usable and texts:
-        found = [_by_offsets(encoder, utf8s[row], edges[row], row) for row in range(len(texts))]
-        ids, masks = zip(*found, strict=True)
+    if isinstance(encoder, ByteEncoder):
+        tokens, joined = encode_in_pieces(encoder, array), _joined(edges, offsets)
+        return tokens, _flags(len(data), joined[::2].tolist(), joined[1::2].tolist())
+
+    def slowly(row: int) -> tuple[Array, Flags]:
+        return _by_offsets(encoder, data[offsets[row] : offsets[row + 1]], edges[row], row)
+
+    if not _spelling(encoder).is_usable and texts:
+        ids, masks = zip(*map(slowly, range(len(texts))), strict=True)
         tokens = Tokens(np.array([len(each) for each in ids]), np.concatenate(ids))
         return tokens, np.concatenate(masks)
-    tokens, parts = encode_in_pieces(encoder, array), [np.zeros(0, bool)]
-    for row, (start, stop) in enumerate(pairwise(arrays.offsets_of(tokens.lengths).tolist())):
-        parts.append(_mask(encoder, utf8s[row], edges[row], tokens.ids[start:stop], row))
-    return tokens, np.concatenate(parts)
+    tokens = encode_in_pieces(encoder, array)
+    places, misspelt = _spelling(encoder).places(tokens, offsets, data)
+    firsts = arrays.offsets_of(tokens.lengths)
+    mask = _overlapping(places[:-1], places[1:], _joined(edges, places[firsts]))
+    for row in misspelt.tolist():
+        mask[firsts[row] : firsts[row + 1]] = slowly(row)[1]
+    return tokens, mask
 
 
-def _mask(encoder: Encoder | ByteEncoder, utf8: Array, edges: Edges, ids: Array, row: int) -> Flags:
-    if isinstance(encoder, ByteEncoder):
-        return _flags(len(utf8), edges[::2], edges[1::2])
-    if (places := _spelling(encoder).places(ids, utf8)) is None:
-        return _by_offsets(encoder, utf8, edges, row)[1]
-    return _overlapping(places[:-1], places[1:], edges)
+def _joined(edges: Sequence[Edges], offsets: Ints) -> Ints:
+    """The edges of texts that lie end to end at these offsets. None goes beyond its own text."""
+    rows = np.arange(len(edges)).repeat(list(map(len, edges)))
+    own = np.fromiter(chain.from_iterable(edges), np.int64, len(rows))
+    joined: Ints = np.minimum(offsets[rows] + own, offsets[rows + 1])
+    return joined
 
 
 class _Spelling:
@@ -63,18 +72,25 @@ class _Spelling:
         # Some put a space before a text, but not before one that starts as chats do.
         lead = next((token.content for _, token in sorted(added.items()) if token.special), "")
         probe = text_array([f"{lead}A cat,\n\nand  1 dog."])
-        self.is_usable = self.places(encoder.encode(probe).ids, utf8_of(probe)[1]) is not None
+        self.is_usable = not len(self.places(encoder.encode(probe), *utf8_of(probe))[1])
 
     def _spell(self, ids: Any, spellings: Iterable[bytes]) -> None:
         for token, data in zip(ids, spellings, strict=True):
             self._sizes[token], self._first[token] = len(data), data[0] if data else 0
 
-    def places(self, ids: Array, utf8: Array) -> Ints | None:
-        """None unless the tokens spell the text, which a normaliser may have changed."""
-        sizes = self._sizes.take(ids)
+    def places(self, tokens: Tokens, offsets: Ints, utf8: Array) -> tuple[Ints, Ints]:
+        """Where each token starts if all lie end to end, and the rows for which that is unsound.
+
+        Those are the rows whose tokens do not spell their text, as a normaliser has changed it.
+        """
+        sizes = self._sizes.take(tokens.ids)
         places = arrays.offsets_of(sizes)
-        fits = places[-1] == len(utf8) and sizes.all()
-        return places if fits and (utf8.take(places[:-1]) == self._first.take(ids)).all() else None
+        shifts = offsets - places[arrays.offsets_of(tokens.lengths)]
+        in_text = shifts[:-1].repeat(tokens.lengths)
+        in_text += places[:-1]
+        is_wrong = (sizes == 0) | (utf8.take(in_text, mode="clip") != self._first.take(tokens.ids))
+        of_other_size = np.flatnonzero(np.diff(shifts))
+        return places, np.union1d(tokens.rows_of(np.flatnonzero(is_wrong)), of_other_size)
 
 
 _spelling = functools.lru_cache(maxsize=1)(_Spelling)
@@ -113,7 +129,7 @@ def _in_bytes(text: str, edges: Edges) -> Edges:
     return list(accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *edges])))
 
 
-def _overlapping(starts: Ints, stops: Ints, edges: Edges) -> Flags:
+def _overlapping(starts: Ints, stops: Ints, edges: Edges | Ints) -> Flags:
     """A token that holds a header's last newline and a reply's first is the assistant's too."""
     firsts, ends = stops.searchsorted(edges[::2], "right"), starts.searchsorted(edges[1::2])
     return _flags(len(starts), firsts.tolist(), ends.tolist())

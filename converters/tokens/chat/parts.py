@@ -4,6 +4,7 @@ from typing import Any
 
 from shardfmt.converters.tokens.chat.turns import Turn, role_of
 
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _TEXT = "text", ["text", "value", "content"]
 _REASONING = "reasoning", ["thinking", "reasoning", "text", "value"]
 # By a part's type: the kind of passage that it holds, and the keys under which that may lie.
@@ -28,7 +29,7 @@ def has_parts(turn: Turn) -> bool:
 
 def read_part(part: Any) -> tuple[str, str] | None:
     """The kind of passage that a part holds, and its key. None for an image and the like."""
-    if type(part) is not dict:
+    if type(part) is not dict or (is_image(part) and not part.get("text")):
         return None
     kind, keys = _PASSAGES.get(str(part.get("type") or "text"), ("text", ["text"]))
     return next(((kind, key) for key in keys if part.get(key) is not None), None)
@@ -38,6 +39,20 @@ def media_in(turn: Turn) -> list[Any]:
     """The parts that are something other than text."""
     parts = turn["content"] if has_parts(turn) else ()
     return [part for part in parts if type(part) is not str and read_part(part) is None]
+
+
+def is_image(part: Any) -> bool:
+    """Whether a part is an image, or stands for one. Qwen's may have no type."""
+    if type(part) is not dict:
+        return False
+    if "type" in part:
+        return part["type"] in _IMAGE_TYPES
+    return "image" in part or "image_url" in part
+
+
+def images_in(turns: list[Turn]) -> list[dict[str, Any]]:
+    """The parts of these turns that are images, in order."""
+    return [part for turn in filter(has_parts, turns) for part in filter(is_image, turn["content"])]
 
 
 def _is_plain_part(item: Any) -> bool:

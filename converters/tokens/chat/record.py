@@ -34,7 +34,7 @@ _SECOND_SYSTEM = Finding(
 )
 _HALF_A_CHAT = Finding(
     "with turns in 'prompt' or 'completion' beside the chat, which are left out",
-    "Join the prompt's turns and the reply's into one field with --map (map=).",
+    "Pass --prompt-field (prompt_field=) and --completion-field (completion_field=) instead.",
 )
 _EMPTY_REPLY = Finding(
     "with an empty reply",
@@ -47,6 +47,8 @@ _NO_JSON = Finding(
 
 
 class Record(NamedTuple):
+    """A record's chat and its template variables, with what was found amiss in them."""
+
     chat: Chat
     variables: dict[str, Any]
     findings: set[Finding]
@@ -57,8 +59,9 @@ class Record(NamedTuple):
 def read_record(
     given: Mapping[str, Any], chat_field: str, kwargs: dict[str, Any], used: frozenset[str]
 ) -> Record:
-    """`kwargs` are the option's, and `used` names the variables that the template reads.
+    """Gather what a record gives the template.
 
+    `kwargs` holds the user's default variables, and `used` names those that the template reads.
     Raises `RecordError`, with a message that follows the chat field's name.
     """
     turns = turns_of(given.get(chat_field))

@@ -16,19 +16,20 @@ from shardfmt.converters.tokens.chat.check import GARBLED, LEFT_OUT, Fit, best_f
 from shardfmt.converters.tokens.chat.flags import switched_off
 from shardfmt.converters.tokens.chat.forms import Form
 from shardfmt.converters.tokens.chat.openings import preambles_of, unlike_other_replies
-from shardfmt.converters.tokens.chat.parts import media_in
+from shardfmt.converters.tokens.chat.parts import is_image, media_in
 from shardfmt.converters.tokens.chat.spans import NO_SPANS, SpanFinder, Way, markers_by_span
 from shardfmt.converters.tokens.chat.stand_in import MIRRORED_KEYS, StandIn
 from shardfmt.converters.tokens.chat.template import Rendered, Span, Template
 from shardfmt.converters.tokens.chat.turns import Chat, Turn, is_reply, role_of
+from shardfmt.converters.tokens.images import NOT_KEPT
 from shardfmt.errors import RecordError
 from shardfmt.format.checksums import digest
 
 _MOST_PLANS = 1024
 
-_MEDIA = Finding(
-    "with a part that is not text, such as an image",
-    "The tokens hold at most the template's placeholder for it.",
+_NO_PLACEHOLDER = Finding(
+    "with an image for which the chat template writes no placeholder",
+    "The model would not see it. Pass the --chat-template (chat_template=) of a vision model.",
 )
 _OBJECT_AS_JSON = Finding(
     "with an object as a turn's content, which was written as JSON",
@@ -92,14 +93,20 @@ class Renderer:
         self._plans: dict[str, _RenderPlan] = {}
         self._mentions = functools.lru_cache(256)(self._source_mentions)
 
-    def render(self, chat: Chat) -> RenderedChat:
-        """Raises `RecordError`, with a message that follows the chat field's name."""
+    def render(self, chat: Chat, completion: int | None = None) -> RenderedChat:
+        """Write a chat as text, and find the spans to train on.
+
+        With `completion`, only the replies among that many last turns are trained on. Raises
+        `RecordError`, with a message that follows the chat field's name.
+        """
         findings: set[Finding] = set()
         off = switched_off(chat.turns, findings)
         if self._trains_on_all:  # No flag has any effect then, which is worth one finding.
             findings = {_ALL_TRAINED} if off else set()
             off = set()
         else:
+            prompt = chat.turns[:-completion] if completion else []
+            off.update(number for number, turn in enumerate(prompt) if is_reply(turn))
             _check_replies(chat, off)
         if not self._looks_at_values(chat):
             # A template may refuse a plain stand-in, or treat it unlike the chat.
@@ -180,8 +187,10 @@ class Renderer:
         findings = {LEFT_OUT[stand_in.passages[number].kind] for number in fit.lost}
         if fit.garbled:
             findings.add(GARBLED)
-        if any(map(media_in, turns)):
-            findings.add(_MEDIA)
+        if not all(is_image(part) for turn in turns for part in media_in(turn)):
+            findings.add(NOT_KEPT)
+        if fit.lost_images:
+            findings.add(_NO_PLACEHOLDER)
         if fit.form.content and any(map(_says_object, stand_in.chat.turns)):
             findings.add(_OBJECT_AS_JSON)
         if self._trains_on_all:

@@ -50,7 +50,7 @@ def find_sources(given: Any, vocabulary: Vocabulary) -> tuple[str, dict[str, str
     if given == "chatml":
         return "chatml", {"default": _CHATML}
     place, found = vocabulary.name, vocabulary.chat_template
-    if given is not None:
+    if given not in (None, "tokenizer"):
         place, found = os.fspath(given), _read(os.fspath(given))
     if isinstance(found, list):
         found = {each.get("name"): each.get("template") for each in found if type(each) is dict}
@@ -72,5 +72,6 @@ def _read(path: str) -> Any:
         cause = error.strerror if isinstance(error, OSError) else repr(error)
         raise UsageError(
             f"Cannot read the chat template {path!r:.200}: {cause}.\n"
-            "Pass a Jinja file, a JSON file with a 'chat_template', or chatml."
+            "Pass a Jinja file, a JSON file with a 'chat_template', chatml, or tokenizer for the "
+            "tokeniser's own."
         ) from None

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardfmt.converters.tokens.chat.parts import has_parts, read_part
+from shardfmt.converters.tokens.chat.parts import has_parts, is_image, read_part
 from shardfmt.converters.tokens.chat.turns import (
     OTHER_TEXT_KEYS,
     REASONING_KEYS,
@@ -40,6 +40,8 @@ _DOCUMENTS = [{"title": "Title", "text": "Text"}]
 
 
 class Passage(NamedTuple):
+    """One thing in a chat that the model should see."""
+
     kind: str
     """One of "text", "reasoning", "call", "tool" and "document"."""
     turn: int
@@ -49,6 +51,8 @@ class Passage(NamedTuple):
 
 
 class Marker(NamedTuple):
+    """Where the marker of one passage lies in a template's text."""
+
     number: int
     start: int
     stop: int
@@ -125,7 +129,7 @@ class StandIn:
         if type(part) is str:
             return self._text(number, part, turn)
         if (found := read_part(part)) is None:
-            return part
+            return _without_image(part) if is_image(part) and not self._keeps_values else part
         kind, key = found
         if kind == "text" and type(part[key]) is str:
             return part | {key: self._text(number, part[key], turn)}
@@ -197,3 +201,11 @@ class StandIn:
         marker = str(_FIRST_MARKER + len(self.passages) * 10**5)
         self.passages.append(Passage(kind, number, value))
         return marker
+
+
+def _without_image(part: dict[str, Any]) -> dict[str, Any]:
+    """An image's part with the same keys, but the same values whatever the image."""
+    return {
+        key: value if key == "type" else _without_image(value) if type(value) is dict else ""
+        for key, value in part.items()
+    }

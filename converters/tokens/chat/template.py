@@ -33,6 +33,8 @@ class Span(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """A template's text for one chat, with notes on which turn wrote which part."""
+
     text: str
     turns: list[Span]
     """What each pass of a loop over the turns wrote."""
@@ -44,6 +46,8 @@ class Rendered(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
+    """A Jinja chat template with its variables, which renders in a sandbox."""
+
     source: str
     variables_json: str
     """The special tokens, such as `eos_token`, and the user's own variables."""
@@ -54,7 +58,7 @@ class Template:
         return {"strftime_now": self.now.strftime, **json.loads(self.variables_json)}
 
     def render(self, chat: Chat, *, prompt: bool = False) -> Rendered:
-        """`prompt` asks for the generation prompt. Raises `RecordError`."""
+        """Write a chat, and with `prompt` also the generation prompt. Raises `RecordError`."""
         notes, compiled = _Notes(), _compile(self.source)
         given = {"messages": chat.turns, "tools": chat.tools, "documents": chat.documents}
         try:

@@ -1,15 +1,12 @@
 """A record's turns, in OpenAI's or ShareGPT's form, as the chat that a template expects."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from shardfmt import options
 from shardfmt.errors import RecordError
-from shardfmt.format import types
-from shardfmt.format.to_python import to_python
 
 Turn = dict[str, Any]
 
@@ -40,6 +37,9 @@ OTHER_TEXT_KEYS = {
 _PLAIN = ("user", "assistant")
 _OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
 _CALLERS = ("function_call", "tool_call")
+_MEDIA = ("image", "image_url", "video")
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _SPEAKERS = USUAL_ROLES | SIMILAR_ROLES | dict.fromkeys(_CALLERS, "assistant")
 _NAMES = {str: "a string", dict: "an object", list: "a list", bool: "a boolean"}
 _NAMES |= {int: "a number", float: "a number", type(None): "missing or null"}
@@ -51,32 +51,15 @@ class Chat(NamedTuple):
     documents: list[Any] | None = None
 
 
-def as_written(column: pa.Array) -> list[Any]:
-    """A column's values, without the nulls that Arrow gives to the keys that a value lacks."""
-    kind = column.type
-    return [_without_filling(value, kind) for value in to_python(column)]
-
-
-def _without_filling(value: Any, kind: pa.DataType) -> Any:
-    if value is None or not kind.num_fields:
-        return value
-    if pa.types.is_struct(kind):
-        return {
-            key: _without_filling(item, kind[key].type) if type(item) in (dict, list) else item
-            for key, item in value.items()
-            if item is not None
-        }
-    if pa.types.is_map(kind):
-        return {key: _without_filling(item, kind.item_type) for key, item in value}
-    return [_without_filling(v, kind.value_type) for v in value] if types.is_list(kind) else value
-
-
 def turns_of(given: Any) -> list[Turn]:
     """Raises `RecordError`, with a message that follows the chat field's name."""
     given = parsed(given)
     if not isinstance(given, list) or not given:
         found = "empty" if given == [] else _name(given)
-        raise RecordError(f"is {found}, but a list of turns was expected. Fix the record.")
+        fix = "Fix the record"
+        if isinstance(given, str):
+            fix += ", or if all are plain texts, pass the field as --text-field (text_field=)"
+        raise RecordError(f"is {found}, but a list of turns was expected. {fix}.")
     turns = []
     for number, turn in enumerate(given, 1):
         try:
@@ -135,8 +118,10 @@ def _turn(given: Any) -> Turn:
         raise RecordError(
             f"it needs 'role' and 'content', or 'from' and 'value', but has {options.quoted(turn)}"
         )
-    if turn["role"] in _CALLERS and ("from" in given or _holds_calls(turn)):
-        turn |= {"role": "assistant", "tool_calls": calls_of(parsed(turn.pop("content", None)))}
+    if turn["role"] in _CALLERS and ("from" in given or _holds_calls(_as_calls(turn))):
+        turn = _as_calls(turn)
+    if type(turn.get("content")) is list:
+        turn["content"] = list(map(_without_absent_media, turn["content"]))
     if type(turn.get("content")) is not str or len(turn) > 2:
         _complete(turn)
     return turn
@@ -156,9 +141,31 @@ def _with_results_apart(turn: Turn) -> list[Turn]:
     return [*turns, turn | {"content": rest}] if rest or not results else turns
 
 
+def _as_calls(turn: Turn) -> Turn:
+    """A turn whose content is calls, as the assistant's.
+
+    In LLaMA-Factory's data, reasoning may come before the calls, and each may stand between tags.
+    """
+    turn = turn | {"role": "assistant"}
+    content = turn.pop("content", None)
+    if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+        content = content[thought.end() :]
+        if reasoning := thought[1].strip():
+            turn["reasoning_content"] = reasoning
+    if isinstance(content, str) and content and not _TAGGED_CALL.sub("", content):
+        content = list(map(parsed, _TAGGED_CALL.findall(content)))
+    return turn | {"tool_calls": calls_of(parsed(content))}
+
+
 def _holds_calls(turn: Turn) -> bool:
-    calls = calls_of(parsed(turn.get("content")))
-    return all("name" in function_of(call) for call in calls)
+    return all("name" in function_of(call) for call in turn["tool_calls"])
+
+
+def _without_absent_media(part: Any) -> Any:
+    """JSON that was saved from a table has a null image in each text, which Qwen takes for one."""
+    if type(part) is not dict or part.get("type") not in ("text", "image", "image_url", "video"):
+        return part
+    return {key: value for key, value in part.items() if value is not None or key not in _MEDIA}
 
 
 def _from_sharegpt(turn: Turn) -> Turn:

@@ -30,6 +30,16 @@ def refuse_sharing_again(ranks: int) -> None:
             )
 
 
+def refuse_batching_again() -> None:
+    """Under a budget the dataset yields batches, which a torch loader would take for rows."""
+    if getattr(callers.fetcher(), "auto_collation", False):
+        raise UsageError(
+            "Under a Budget the dataset yields whole batches, but this loader would batch them "
+            "again. Use a StreamingDataLoader, or a DataLoader with batch_size=None and a "
+            "collate_fn. Trainer needs shardfmt.TrainerMixin, and Accelerate an AccelerateLoader."
+        )
+
+
 def refuse_short_count(deal: Deal) -> None:
     """Trainers stop after `len(loader)` batches, but each worker may end on a short one."""
     for loader, method in callers.methods_in("torch.utils.data.dataloader"):

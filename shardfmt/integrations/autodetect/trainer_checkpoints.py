@@ -18,8 +18,8 @@ from shardfmt.integrations.autodetect import callers
 from shardfmt.integrations.autodetect.sharing import SampleOrder
 from shardfmt.integrations.trainer_state import read_entry, write_entry
 from shardfmt.models.bounds import keep_samples_apart
-from shardfmt.plan import state as states
-from shardfmt.plan.state import Position
+from shardfmt.plan.cluster import Cluster
+from shardfmt.plan.history import Position
 from shardfmt.torch.dataset import RankDataset
 
 
@@ -40,6 +40,12 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
         if self._order is None:
             return
         self._batches = len(self._loader)
+        if self._pipeline.steps is not None and state.num_train_epochs > 1:
+            raise UsageError(
+                f"Trainer would go through this run by steps {state.num_train_epochs} times. Pass "
+                "num_train_epochs=1, or a max_steps that the batches last for, or use "
+                "shardfmt.TrainerMixin."
+            )
         loop = callers.running("_inner_training_loop")
         if loop and state.global_step and not args.ignore_data_skip:
             self._check_resume(args, state, loop.f_locals)
@@ -49,7 +55,8 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._order is not None:
             done = round(state.epoch * self._batches)
-            write_entry(state, self._entry(*divmod(done, self._batches)))
+            place = divmod(done, self._batches) if self._pipeline.steps is None else (0, done)
+            write_entry(state, self._entry(*place))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._hooks.close()
@@ -75,8 +82,28 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
         if batches and self._order.others:
             return {"reading": reading}
         # These rows are a stream's first, so `TrainerMixin` can go on from here on any cluster.
-        position = Position(epoch, share.position_after(batches).progress if batches else ())
-        return {"reading": reading, "state": states.save(identity, position)}
+        return {"reading": reading, "state": self._pipeline.save(self._position(epoch, batches))}
+
+    def _position(self, epoch: int, batches: int) -> Position:
+        assert self._order is not None
+        share = self._order.share
+        cluster = Cluster(share.deal.batch_size, share.deal.tail, share.lanes.count)
+        start = share.start.at_epoch(epoch)
+        if not batches:
+            return start
+        return cluster.share(self._pipeline.blend, start, 0, share.deal.ranks).position_after(
+            batches
+        )
+
+    def _has_same_rows(self, saved: dict[str, Any], ours: dict[str, Any]) -> bool:
+        """Other batches than the saved ones do no harm if they have held the same rows."""
+        if "state" not in saved or "state" not in ours:
+            return False
+        try:
+            before, now = (self._pipeline.load(each["state"]) for each in (saved, ours))
+        except UsageError:
+            return False
+        return before == now
 
     def _check_resume(self, args: Any, state: Any, loop: dict[str, Any]) -> None:
         """`loop` holds the variables of Trainer's loop, and so what it is about to skip."""
@@ -88,7 +115,8 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
             resumed = epoch + batches / self._batches
             changes = self._changes_without_entry(args, state, loop, resumed)
         else:
-            changes = _changes(saved, self._entry(epoch, batches))
+            ours = self._entry(epoch, batches)
+            changes = [] if self._has_same_rows(saved, ours) else _changes(saved, ours)
         if not changes:
             return
         ways_out = ["Resume it as it was saved."]
@@ -127,9 +155,7 @@ class PlainTrainerRun(TrainerCallback):  # type: ignore[misc]
 
 
 def _changes(saved: dict[str, Any], ours: dict[str, Any]) -> list[str]:
-    """How two entries differ. Other batches do no harm if they have held the same rows."""
-    if "state" in saved and saved["state"] == ours.get("state"):
-        return []
+    """How two entries differ."""
     if "reading" not in saved:
         return ["It was saved under shardfmt.TrainerMixin."]
     before, now = saved["reading"], ours["reading"]

@@ -22,16 +22,18 @@ from shardfmt.integrations.autodetect.sharing import (
 )
 from shardfmt.integrations.autodetect.trainer import check_collator, guard_trainer
 from shardfmt.integrations.autodetect.wrapped_view import WrappedUse
+from shardfmt.plan.history import Position
 from shardfmt.plan.numbering import Numbering
-from shardfmt.plan.state import Position
 from shardfmt.torch.dataset import RankDataset
 from shardfmt.torch.map_view import RowView
 
 
 class MapView(RowView):
-    """The rows of all ranks in one epoch. Batch k is meant for rank k mod ranks.
+    """A map-style dataset of all ranks' rows in one epoch, for loaders that share out indices.
 
-    Under Accelerate and Trainer, the batch size, the ranks and the epoch are their loader's.
+    Batch k is meant for rank k mod ranks. Under Accelerate and Trainer, the view finds their loader
+    on the call stack, and takes its batch size, ranks and epoch. Pass the view as it is: inside
+    another dataset it learns none of them.
     """
 
     def __init__(self, dataset: RankDataset) -> None:

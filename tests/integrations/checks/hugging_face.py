@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -48,17 +50,17 @@ def check_trainer_resumes_a_random_transform_within_and_between_epochs(folder):
 def check_trainer_reads_only_its_share(folder):
     samples = [{"input_ids": [5] * 16, "pad": f"{i:01000}"} for i in range(240)]
     data = dataset(folder, samples, layout=CAUSAL, batch_size=8, window_size=20_000)
-    reader, decoded = data._pipeline.readers[0], []
-    decode = reader.decode
+    reader, fetched = data._pipeline.readers[0], []
+    fetch_each = type(reader).fetch_each
 
-    def counting(spans, number, stored):
-        decoded.append(int(spans.raw_size[number]))
-        return decode(spans, number, stored)
+    def counting(self, spans, numbers):
+        fetched.extend(spans.raw_size[numbers].tolist())
+        return fetch_each(self, spans, numbers)
 
-    reader.decode = counting
     args = arguments(folder, num_train_epochs=1, per_device_train_batch_size=8)
-    transformers.Trainer(llama(), args, train_dataset=data.as_map()).train()
-    shares = common.gathered(sum(decoded) / reader.runs.raw_size.sum())
+    with mock.patch.object(type(reader), "fetch_each", counting):
+        transformers.Trainer(llama(), args, train_dataset=data.as_map()).train()
+    shares = common.gathered(sum(fetched) / reader.runs.raw_size.sum())
     assert all(0.4 < share < 0.6 for share in shares), shares
 
 

@@ -1,0 +1,1 @@
+"""Images, audio and video that lie in files of their own, and are embedded in the samples."""

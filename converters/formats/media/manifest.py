@@ -1,0 +1,258 @@
+"""Manifests: records of any format that name files, such as NeMo's or a `metadata.csv`."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
+from posixpath import basename
+
+import numpy as np
+
+from shardfmt.converters.formats.media.embed import DURATION, FileField, embedded, records_of
+from shardfmt.converters.formats.media.implied import ID_ENDINGS, images_in_chat, with_ending
+from shardfmt.converters.formats.media.kinds import kind_of
+from shardfmt.converters.formats.media.paths import URL, Finder, Located, Paths
+from shardfmt.converters.formats.records import Record
+from shardfmt.converters.source import Chunk, File, Piece, Source
+from shardfmt.errors import InputError, RecordError
+from shardfmt.format import arrays
+from shardfmt.format.arrays import Ints, offsets_of
+from shardfmt.format.token_columns import IMAGES
+from shardfmt.options import quoted
+from shardfmt.storage.store import Store
+
+# A piece reads its stretch of the manifest from the start, to find its own rows there.
+_STRETCH_SIZE = 2**20
+_HUGGING_FACES = re.compile(r"(.+_)?file_names?")
+_NEMOS = re.compile(r".+_filepath")
+_PATH_WORD = re.compile(r"(^|_)(file_?name|file_?path|path|file)s?\Z", re.IGNORECASE)
+_USUAL_FOLDERS = ("clips", "images", "audio", "wavs")
+_TRIED_PATHS = 20
+_TRIED_IDS = 3
+
+
+class NamesNoFiles(InputError):
+    """A file of records is no manifest."""
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows of a stretch of a manifest, with their files."""
+
+    stretch: Piece
+    rows: range
+    ends_stretch: bool
+    fields: Sequence[FileField]
+    is_remote: bool
+    skip_bad_rows: bool
+
+    @property
+    def name(self) -> str:
+        return self.stretch.name
+
+    def read(self) -> Iterator[Chunk]:
+        first, wanted = 0, self.rows
+        for chunk in self.stretch.read():
+            if first >= wanted.stop and not self.ends_stretch:
+                return
+            rows = range(max(0, wanted.start - first), min(len(chunk.records), wanted.stop - first))
+            before = max(0, first - wanted.start) / max(1, len(wanted))
+            # What the manifest's reader found is reported by the piece with the chunk's start.
+            if first >= wanted.start and (chunk.bad or chunk.findings):
+                nothing = arrays.join_struct({}, 0)
+                yield Chunk(nothing, chunk.place, before, chunk.bad, None, chunk.findings)
+            for each in embedded(chunk, rows, self.fields, self.is_remote, self.skip_bad_rows):
+                yield replace(each, done=before + each.done * len(rows) / len(wanted))
+            first += len(chunk.records)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A manifest with the files that it names. It is cut into pieces by the sizes of those."""
+
+    records: Source
+    fields: Sequence[FileField]
+    stretches: Sequence[tuple[Piece, Ints]]
+    """The manifest's own pieces, each with the bytes of every row's files."""
+    embedded: Sequence[File]
+    skip_bad_rows: bool
+    in_split: str | None = None
+
+    @classmethod
+    def of(cls, records: Source, folder: Store, finder: Finder, skip_bad_rows: bool) -> "Manifest":
+        """Reads the manifest twice: for the fields that hold paths, and for the files' sizes."""
+        pieces = records.split(-(-records.size // _STRETCH_SIZE) or 1)
+        fields = _file_fields(records.name, pieces, folder, finder)
+        files: dict[tuple[str, str], File] = {}
+
+        def size_of(record: Record) -> int:
+            size = 0
+            for each in fields:
+                with suppress(RecordError):  # The piece that has this row will report it.
+                    for place in map(each.locate, filter(None, each.paths(record))):
+                        if file := finder.find(place):
+                            files[place.folder.location, place.name] = file
+                            size += file.size
+            return size
+
+        stretches = [(each, np.fromiter(map(size_of, _records(each)), np.int64)) for each in pieces]
+        return cls(records, fields, stretches, list(files.values()), skip_bad_rows)
+
+    @property
+    def name(self) -> str:
+        return self.records.name
+
+    @property
+    def size(self) -> int:
+        return self.records.size + sum(int(sizes.sum()) for _, sizes in self.stretches)
+
+    @property
+    def identity(self) -> str | None:
+        return self.records.identity
+
+    def split(self, count: int) -> list[Piece]:
+        """A stretch of the manifest gives at least one piece, so there may be more than asked."""
+        is_remote, total = any(file.folder.is_remote for file in self.embedded), max(1, self.size)
+        return [
+            _Rows(piece, rows, rows.stop == len(sizes), self.fields, is_remote, self.skip_bad_rows)
+            for piece, sizes in self.stretches
+            for rows in ranges_by_size(sizes, round(count * int(sizes.sum()) / total))
+        ]
+
+
+def ranges_by_size(sizes: Ints, count: int) -> list[range]:
+    """At least one range and at most `count`, of things that have about equal sizes together."""
+    starts = offsets_of(sizes)
+    inner = starts.searchsorted(np.linspace(0, starts[-1], max(1, count) + 1)[1:-1])
+    cuts = sorted({0, *inner.tolist(), len(sizes)})
+    return [range(*ends) for ends in pairwise(cuts)] or [range(0)]
+
+
+def _records(piece: Piece) -> Iterator[Record]:
+    return (record for chunk in piece.read() for record in records_of(chunk))
+
+
+@dataclass
+class _Texts:
+    """What the texts in one field look like."""
+
+    kinds: Counter[str | None] = field(default_factory=Counter)
+    """How many name each kind of media, or none."""
+    first: list[str] = field(default_factory=list)
+    has_lists: bool = False
+    filled: int = 0
+    """How many records have any value there."""
+
+    def add(self, value: object) -> None:
+        self.filled += value is not None
+        self.has_lists |= isinstance(value, list)
+        for text in value if isinstance(value, list) else [value]:
+            if not isinstance(text, str | None):
+                return
+            if text:
+                is_on_web = URL.match(text) and not text.startswith("s3")
+                self.kinds[None if is_on_web else kind_of(text)] += 1
+                if len(self.first) < _TRIED_PATHS:
+                    self.first.append(text)
+
+    @property
+    def kind(self) -> str | None:
+        """That of most of them."""
+        return self.kinds.most_common(1)[0][0] if self.kinds else None
+
+
+def _file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -> list[FileField]:
+    """The fields that Hugging Face's and NeMo's names mark, or else those that name media.
+
+    If none names a file that exists, a chat's parts or a field of ids may.
+    """
+    seen: dict[str, _Texts] = defaultdict(_Texts)
+    in_chats: dict[str, _Texts] = defaultdict(_Texts)
+    rows = 0
+    for piece in pieces:
+        for record in _records(piece):
+            rows += 1
+            for key, value in record.items():
+                seen[key].add(value)
+                if isinstance(value, list) and (images := images_in_chat(value)):
+                    in_chats[key].add(images)
+    marked = [key for key in seen if _HUGGING_FACES.fullmatch(key) or _NEMOS.fullmatch(key)]
+    keys = [key for key in marked if seen[key].kinds] or [key for key in seen if seen[key].kind]
+    stem = basename(name).partition(".")[0] or "."
+    folders = [folder, *map(folder.child, (stem, f"{stem}_images", *_USUAL_FOLDERS))]
+    found = {key: _paths_that_exist(key, seen[key].first, folders, finder) for key in keys}
+    duration = seen.get(DURATION, _Texts())
+    needs_durations = duration.filled < rows and not duration.kinds
+    if any(found.values()):  # Another field may only say what a file was once called.
+        keys = [key for key in keys if found[key] or key in marked]
+    elif not keys and len(in_chats) == 1 and not {IMAGES, "image"} & {*seen}:
+        ((key, texts),) = in_chats.items()
+        paths = _paths_that_exist(key, texts.first, folders, finder) or _paths_in(folder, key)
+        return [FileField(key, IMAGES, paths.locate, is_list=True, implies=images_in_chat)]
+    elif ids := _field_of_ids(name, seen, keys or list(seen), folders, finder):
+        return [replace(ids, is_timed=ids.is_timed and needs_durations)]
+    elif seen and not keys:
+        raise NamesNoFiles(
+            f"{name} names no files: none of its fields, {quoted(seen)}, holds paths of images, "
+            "audio or video, or their names without the ending. Give the records a field "
+            "'file_name' with paths from the manifest's folder, or leave out --format."
+        )
+    fields: list[FileField] = []
+    for key in keys:
+        texts, taken = seen[key], {*seen, *(each.column for each in fields)}
+        column = _PATH_WORD.sub("", key) or (texts.kind or "file") + "s" * texts.has_lists
+        paths = found[key] or _paths_in(folder, key)
+        is_timed = texts.kind == "audio" and not texts.has_lists and needs_durations
+        is_timed = is_timed and not any(each.is_timed for each in fields)
+        column = key if column in taken else column
+        fields.append(FileField(key, column, paths.locate, texts.has_lists, is_timed))
+    return fields
+
+
+def _field_of_ids(
+    name: str, seen: dict[str, _Texts], keys: list[str], folders: list[Store], finder: Finder
+) -> FileField | None:
+    """The first of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
+
+    def exists(paths: Paths, text: str) -> bool:
+        with suppress(RecordError):
+            return finder.find(paths.locate(text)) is not None
+        return False
+
+    keys = [key for key in keys if not seen[key].has_lists and not seen[key].kind]
+    for key, folder, ending in product(keys, folders, ID_ENDINGS):
+        paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
+        if 2 * sum(exists(paths, each + ending) for each in ids) < max(1, len(ids)):
+            continue
+        if exists(paths, key + ending):
+            raise InputError(
+                f"{name} seems to have no header, since its first row names the file "
+                f"{key + ending!r}. Name its columns with --column-names A,B,... (column_names=)."
+            )
+        kind = kind_of(ending) or "file"
+        column = key if kind in seen else kind
+        path_of = functools.partial(with_ending, ending)
+        return FileField(key, column, paths.locate, is_timed=kind == "audio", implies=path_of)
+    return None
+
+
+def _paths_in(folder: Store, key: str) -> Paths:
+    """Hugging Face's own rule is that its fields name only files in their folder."""
+    return Paths(folder, may_leave=not _HUGGING_FACES.fullmatch(key))
+
+
+def _paths_that_exist(
+    key: str, texts: list[str], folders: list[Store], finder: Finder
+) -> Paths | None:
+    """The paths from the first of `folders` in which one of a field's texts names a file."""
+    for paths in (_paths_in(folder, key) for folder in folders):
+        places: list[Located] = []
+        for text in texts:
+            with suppress(RecordError):
+                places.append(paths.locate(text))
+        if any(map(finder.find, places)):
+            return paths
+    return None

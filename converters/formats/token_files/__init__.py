@@ -1,0 +1,1 @@
+"""Corpora that were tokenised elsewhere: Megatron's files, NumPy's, and bare numbers."""

@@ -1,0 +1,83 @@
+"""`Library`: finding the datasets and selections that a run's history names."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardfmt.batch.sources import PlannedSource, plan_sources, selection_digest
+from shardfmt.errors import UsageError
+from shardfmt.plan.history import Data, Setup
+from shardfmt.plan.setups import Choices
+from shardfmt.read.join import with_selection
+from shardfmt.read.reader import Reader
+from shardfmt.read.selection import Selection
+
+
+class Library:
+    """Today's sources, their earlier versions, and whatever the user passes as `earlier`."""
+
+    def __init__(self, setup: Setup | None, sources: Sequence[PlannedSource]) -> None:
+        self._setup, self._sources = setup, sources
+        self._planned: dict[tuple[Setup, Data, int], PlannedSource] = {}
+
+    def planned(
+        self, earlier: Sequence[Reader], setup: Setup, data: Data, twin: int = 0
+    ) -> PlannedSource:
+        """A source as a recipe planned it. `twin` is as in `Leg.twins_before`."""
+        todays = [source for source in self._sources if source.data == data][: twin + 1][-1:]
+        if todays and setup == self._setup:
+            return todays[0]
+        if (name := (setup, data, twin)) not in self._planned:
+            reader = self._view([*earlier, *(source.whole for source in todays)], data)
+            choices = Choices.of(setup)
+            if choices.columns is not None:  # Some may be those of other sources.
+                own = tuple(each for each in choices.columns if each in reader.schema.names)
+                choices = replace(choices, columns=own)
+            with warnings.catch_warnings():  # They were given when this was the recipe.
+                warnings.simplefilter("ignore")
+                self._planned[name] = plan_sources([reader], choices, False)[1][0]
+        return self._planned[name]
+
+    def dataset(self, earlier: Sequence[Reader], data: Data) -> Reader | None:
+        """The version that `data` names, with any selection."""
+        known = [(each, each) for each in earlier if not self._has_other_files(each)]
+        known += [(source.whole, source.reader) for source in self._sources]
+        # The very view is best, since it has the columns that were joined to it.
+        known.sort(key=lambda pair: selection_digest(pair[0]) != data.selection)
+        for whole, read in known:
+            if data.fingerprint in (whole.manifest.fingerprint, read.manifest.fingerprint):
+                return whole
+        return next(filter(None, (read.earlier(data.fingerprint) for _, read in known)), None)
+
+    def selection(self, earlier: Sequence[Reader], digest: str | None) -> Selection | None:
+        views = [*earlier, *(source.whole for source in self._sources)]
+        return next((each.selection for each in views if selection_digest(each) == digest), None)
+
+    def forget(self) -> None:
+        """Let go of the plans of earlier recipes."""
+        self._planned = {}
+
+    def _has_other_files(self, reader: Reader) -> bool:
+        """Whether today's sources have its samples, but compressed, and so placed, otherwise."""
+        todays = [source.reader.manifest for source in self._sources]
+        twins = [each.shards for each in todays if each.fingerprint == reader.manifest.fingerprint]
+        return bool(twins) and reader.manifest.shards not in twins
+
+    def _view(self, earlier: Sequence[Reader], data: Data) -> Reader:
+        reader, selection = self.dataset(earlier, data), self.selection(earlier, data.selection)
+        if reader is None:
+            raise UsageError(
+                f"The run has read the dataset {data}, which is not among today's sources or their "
+                "earlier versions.\nPass it too, with earlier=[dataset]."
+            )
+        if data.selection and selection is None:
+            raise UsageError(
+                f"The run has read {reader.store.location} with the selection {data.selection}, of "
+                "which a state holds only the digest.\nMake that view again, with the same "
+                "select() and exclude(), and pass it with earlier=[view]."
+            )
+        return with_selection(reader, selection)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_planned": {}}

@@ -1,0 +1,89 @@
+"""Manifests that only imply their files, and advice for fields that were named wrongly."""
+
+import pytest
+
+import shardfmt
+from shardfmt import InputError
+from tests.converters.reading import read, saved
+from tests.converters.test_media import convert, file, tree, wav
+from tests.support import user_columns, write_jsonl
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+TRANSCRIPTS = ['Printing, in "the only sense', '"in being modern.', '"Yes"', 'he said."']
+
+
+def test_ljspeech_converts_once_its_columns_are_named_as_the_message_says(tmp_path):
+    rows = [(f"LJ001-{n}", text, text) for n, text in enumerate(TRANSCRIPTS)]
+    for name, *_ in rows:
+        saved(tmp_path / f"lj/wavs/{name}.wav", wav(0.5))
+    saved(tmp_path / "lj/metadata.csv", "".join("|".join(row) + "\n" for row in rows))
+    with pytest.raises(InputError, match="If that row is data, pass --column-names alone"):
+        convert(tmp_path / "lj", tmp_path, format="media")
+    data = convert(tmp_path / "lj", tmp_path, format="media", column_names=["id", "text", "said"])
+    assert user_columns(data) == [
+        {"id": name, "text": text, "said": text, "duration": 0.5}
+        | {"audio": {"bytes": wav(0.5), "path": f"{name}.wav"}}
+        for name, text, _ in rows
+    ]
+
+
+def test_ids_name_images_and_none_is_lost_as_a_header_or_leaves_the_folder(tmp_path):
+    tree(tmp_path, ["train/a.png", "train/b.png", "private.png"])
+    table = saved(tmp_path / "train.csv", "breed,id\npug,a\ncollie,b\n")
+    assert read(table, format="media") == [
+        {"breed": "pug", "id": "a", "image": file("a.png", "train/a.png")},
+        {"breed": "collie", "id": "b", "image": file("b.png", "train/b.png")},
+    ]
+    with pytest.raises(InputError, match=r"no header.*'a\.png'.*--column-names"):
+        read(saved(table, "pug,a\ncollie,b\n"), format="media")
+    for wrong, reason in {"gone": "there is no file", "../private": "lies outside"}.items():
+        with pytest.raises(InputError, match=f"line 4: .*{reason}"):
+            read(saved(table, f"file_name\na\nb\n{wrong}\n"), format="media")
+
+
+def test_only_the_rows_without_a_duration_get_their_files(tmp_path):
+    saved(tmp_path / "a.wav", wav(0.5))
+    rows = [{"audio_filepath": "a.wav", "duration": 0.25}, {"audio_filepath": "a.wav"}]
+    found = read(write_jsonl(tmp_path / "a.jsonl", rows), format="media")
+    assert [row["duration"] for row in found] == [0.25, 0.5]
+
+
+def test_images_that_the_parts_of_a_chat_name_are_embedded_in_order(tmp_path):
+    tree(tmp_path, ["images/1.jpg", "images/2.jpg"])
+    template = saved(
+        tmp_path / "chat.jinja",
+        "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}{% endif %}{% endfor %}",
+    )
+    parts = [
+        {"type": "image", "image": "2.jpg"},
+        {"type": "text", "text": "1.jpg"},
+        {"type": "image_url", "image_url": {"url": "1.jpg"}},
+    ]
+    reply = {"role": "assistant", "content": "Cats."}
+    chats = [{"messages": [{"role": "user", "content": each}, reply]} for each in (parts, "Hi")]
+    options = {"tokenizer": "bytes", "chat_field": "messages", "train_on": "all", "add_eos": True}
+    path = write_jsonl(tmp_path / "chats.jsonl", chats)
+    data = convert(path, tmp_path, format="media", chat_template=template, **options)
+    images = [file(name, f"images/{name}") for name in ("2.jpg", "1.jpg")]
+    assert [sample["images"] for sample in data] == [images, None]
+    assert bytes(data[0]["input_ids"].tolist()[:-1]) == b"[user]<image>1.jpg<image>[assistant]Cats."
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "advice"),
+    [
+        ({"instruction": "a", "output": "b"}, {}, "field instruction --completion-field output"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, {}, "chosen --completion-field rejected"),
+        ({"a": "a", "b": "b"}, {"text_field": "a,b"}, "repeat the flag"),
+        ({"pair": {"en": "a"}}, {"text_field": "en"}, "inside 'pair'.*--map"),
+        ({"pair": {"en": "a"}}, {"text_field": "pair.en"}, "inside 'pair'.*--map"),
+        ({"pair": {"en": "a"}}, {"text_field": "pair"}, "its texts with --map"),
+        ({"a": "Human: Hi"}, {"chat_field": "a", "chat_template": "chatml"}, "as --text-field"),
+    ],
+)
+def test_a_wrongly_named_field_gets_the_advice_that_fits(tmp_path, record, options, advice):
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    with pytest.raises(InputError, match=advice):
+        shardfmt.convert(path, tmp_path / "out", tokenizer="bytes", workers=1, **options)
