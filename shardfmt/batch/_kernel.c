@@ -28,8 +28,8 @@ typedef struct {
     Origin out;
     const Origin *origins;
     int64_t origin_count;
-    const Segment *segments;
-    int64_t segment_count;
+    const int64_t *table; /* Each of its lines starts with a segment. */
+    int64_t columns, segment_count;
     int has_first;
     int64_t first;
 } Work;
@@ -53,15 +53,15 @@ typedef struct {
 #define FOR_EACH_CPU
 #endif
 
-#define SEGMENTS_AHEAD 6
-#define BYTES_AHEAD 1024
+#define SEGMENTS_AHEAD 12
+#define BYTES_AHEAD 4096
 #define CACHE_LINE 64
 #define STRIDE 32
 #define WORTH_A_CALL 256
 
 /* A copy, which another thread cannot change between its check and its use. */
 static inline Segment segment_at(const Work *work, int64_t number) {
-    return *(const volatile Segment *)&work->segments[number];
+    return *(const volatile Segment *)&work->table[number * work->columns];
 }
 
 static inline int is_inside(const Work *work, Segment segment) {
@@ -210,16 +210,17 @@ static PyObject *write_segments(PyObject *module, PyObject *arguments) {
         goto done;
     if (open_array(out, &work.out, PyBUF_WRITABLE) < 0 || open_array(segments, &table, 0) < 0)
         goto done;
-    if (table.kind != I64 || table.length % 3 != 0) {
-        PyErr_SetString(PyExc_TypeError, "A segment is three 64-bit integers.");
+    if (table.kind != I64 || table.array.ndim != 2 || table.array.shape[1] < 3) {
+        PyErr_SetString(PyExc_TypeError, "A segment is a line of three 64-bit integers, or more.");
         goto done;
     }
     for (int64_t n = 0; n < work.origin_count; n++)
         if (open_origin(PyTuple_GetItem(given, (Py_ssize_t)n), &origins[n]) < 0)
             goto done;
     work.origins = origins;
-    work.segments = table.array.buf;
-    work.segment_count = table.length / 3;
+    work.table = table.array.buf;
+    work.segment_count = table.array.shape[0];
+    work.columns = table.array.shape[1];
 
     Py_BEGIN_ALLOW_THREADS
     switch (work.out.width) {

@@ -1,14 +1,15 @@
 """Where each piece and each row's padding lie in some batches."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardfmt.batch import kernel
 from shardfmt.batch.kernel import Origin
-from shardfmt.batch.rows import HELD, LENGTH, SAMPLE, ByHeld, Rows, spans
-from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
+from shardfmt.batch.rows import HELD, LENGTH, ByHeld, Rows, spans
+from shardfmt.format.arrays import Array, Flags, Ints, offsets_of, ranges
 
 Widths = Callable[[Ints, Ints], Ints]
 """Gives each batch's width, from the tokens in each row and the rows in each batch."""
@@ -24,27 +25,30 @@ class Grid:
         self, rows: Rows, sizes: list[int], filler: Flags, widths: Widths, narrow: bool
     ) -> None:
         self.held, self.sizes, self.filler, self.narrow = rows.held, sizes, filler, narrow
-        self.pieces, self.counts = rows.in_order(), rows.count
-        lengths = self.pieces[:, LENGTH]
+        self._rows, self.counts = rows, rows.count
+
+        # Each row takes one line more than it has pieces, which becomes its padding.
+        lines = rows.count + 1
+        self._segments = rows.pieces.take(ranges(rows.first, lines), axis=0, mode="clip")
+        self._pads = lines.cumsum() - 1
+        origins, lengths = self._segments[:, HELD], self._segments[:, LENGTH]
         if filler.any():
-            lengths = np.where(filler.repeat(rows.count), 0, lengths)
-        row_ends, batch_sizes = offsets_of(rows.count), np.array(sizes)
-        used = np.diff(offsets_of(lengths)[row_ends])
+            lengths[filler.repeat(lines)] = 0
+        lengths[self._pads] = 0
+        used, batch_sizes = np.add.reduceat(lengths, self._pads - rows.count), np.array(sizes)
         batch_widths = widths(used, batch_sizes)
+        lengths[self._pads] = batch_widths.repeat(batch_sizes) - used
+        # The second half of the origins that `tensors` passes on has the padding of each `held`.
+        origins[self._pads] = origins[self._pads - 1] + len(self.held)
+
         self._shapes = list(zip(sizes, batch_widths.tolist(), strict=True))
         self._gathered: kernel.Gathered = {}
         self._widest = int(batch_widths.max())
 
-        # A row's padding starts as a copy of its last piece. Its origin is then moved to the second
-        # half of those that `tensors` passes on, which has one for the padding of each `held`.
-        copies = np.ones(len(lengths), np.int64)
-        copies[row_ends[1:] - 1] = 2
-        self._pads = row_ends[1:] + np.arange(len(rows))
-        self._copies, self._segments = copies, self.pieces[:, :SAMPLE].repeat(copies, axis=0)
-        if filler.any():
-            self._segments[:, LENGTH] = lengths.repeat(copies)
-        self._segments[self._pads, HELD] += len(self.held)
-        self._segments[self._pads, LENGTH] = batch_widths.repeat(batch_sizes) - used
+    @cached_property
+    def pieces(self) -> Ints:
+        """The pieces of all the rows, row after row."""
+        return self._rows.in_order()
 
     def tensors(
         self,
@@ -78,8 +82,8 @@ class Grid:
 
     def index_of_tokens(self) -> Iterator[Ints]:
         """Each token's sample; -1 on padding."""
-        indices = ByHeld(self.held, self.pieces).indices().repeat(self._copies)
-        indices[self._pads] = -1
+        indices = ByHeld(self.held, self.pieces).indices()
+        indices = np.insert(indices, self.counts.cumsum(), -1)
         ends = self._pads[offsets_of(np.array(self.sizes))[1:] - 1] + 1
         for span, shape in zip(spans(np.diff(ends, prepend=0).tolist()), self._shapes, strict=True):
             yield indices[span].repeat(self._segments[span, LENGTH]).reshape(shape)

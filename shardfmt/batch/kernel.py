@@ -1,9 +1,9 @@
 """Writing tensors that are made of segments: the inner loop of `Pack` and `Pad`.
 
-A segment is three numbers: its origin, its start there, and its length. The origin is an array, a
-constant, or `COUNT`. Tokens, positions, masks and labels are all the same segments with other
-origins. The compiled kernel writes each tensor in one pass. NumPy gives the same tensors where it
-was not built, and with `SHARDFMT_KERNEL=numpy`.
+A segment is a line of a table that starts with three numbers: its origin, its start there, and its
+length. The origin is an array, a constant, or `COUNT`. Tokens, positions, masks and labels are all
+the same segments with other origins. The compiled kernel writes each tensor in one pass. NumPy
+gives the same tensors where it was not built, and with `SHARDFMT_KERNEL=numpy`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -133,7 +133,7 @@ def _end_to_end(origins: tuple[Origin, ...], segments: Ints) -> Array:
 
     Widening all cells for the sake of -100 would be slow, so that is put in afterwards.
     """
-    numbers, starts, lengths = segments.T.copy()
+    numbers, starts, lengths = segments.T[:3].copy()
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(origins):
         raise IndexError("A segment lies outside its array.")
     longest = int(lengths.max(initial=0))
@@ -157,7 +157,7 @@ def _corrections(
     origins: tuple[Origin, ...], segments: Ints, wrong: list[bool], first: int | None
 ) -> tuple[Ints, Ints]:
     """The places of `first`, and of the constants that the cells have `wrong`, and their values."""
-    numbers, _, lengths = segments.T
+    numbers, _, lengths = segments.T[:3]
     counts = np.where(np.array(wrong)[numbers], lengths, (lengths > 0) & (first is not None))
     some = np.flatnonzero(counts)
     constants = np.array([origin if isinstance(origin, int) else 0 for origin in origins])

@@ -41,7 +41,8 @@ def draw(seed):
         expected.append([*values, origins[3] if first is None else first])
         shapes.append((1, len(values) + 1))
     dtype = np.dtype(np.int64) if seed % 2 else kernel.narrowest(origins, 300, first or 0)
-    return (origins, np.array(segments), shapes, dtype, first), expected
+    table = np.pad(segments, [(0, 0), (0, seed % 3)], constant_values=-1)
+    return (origins, table, shapes, dtype, first), expected
 
 
 def damaged(seed):

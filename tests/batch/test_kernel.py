@@ -46,7 +46,14 @@ def test_damaged_lengths_are_refused_even_if_they_add_up(each_kernel, lengths):
 )
 def test_the_compiled_kernel_takes_only_arrays_that_it_can_read(origin):
     with pytest.raises((TypeError, ValueError)):
-        kernel.compiled.write_segments(np.empty(4, int), (origin,), np.array([0, 0, 4]), 0, None)
+        kernel.compiled.write_segments(np.empty(4, int), (origin,), np.array([[0, 0, 4]]), 0, None)
+
+
+@needs_kernel
+@pytest.mark.parametrize("table", [[0, 0, 4], [[0, 0]], [[[0, 0, 4]]]])
+def test_the_compiled_kernel_takes_only_a_table_of_segments(table):
+    with pytest.raises(TypeError):
+        kernel.compiled.write_segments(np.empty(4, int), (1,), np.array(table), 0, None)
 
 
 @needs_kernel
