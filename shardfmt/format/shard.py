@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from shardfmt.format import arrays, types
 from shardfmt.format.block_table import TOKENS as TOKENS
 from shardfmt.format.block_table import counted_columns, record_type
 from shardfmt.format.checksums import checksum
-from shardfmt.format.compression import NONE, RAW_BLOCK_SIZE, WORTHWHILE, Trials, raw_frame
+from shardfmt.format.compression import NONE, RAW_BLOCK_SIZE, Trials, raw_frame
 from shardfmt.format.large import END_OF_STREAM, LargeEncoder
 from shardfmt.format.manifest import FORMAT, Shard
 from shardfmt.format.tables import IndexTable
@@ -39,7 +39,6 @@ _USUAL = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_lo
 # At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
 # decodes faster, and still takes a small part of the time that tokenising does.
 _TOKEN_LEVEL = 7
-_QUICK_TO_COPY = 2**16
 
 
 @dataclass
@@ -220,30 +219,21 @@ def _without_places(column: pa.Array) -> pa.Array:
     return arrays.join_references(column.type, {}, is_inline, inline)
 
 
-def decode_zstd(data: bytes, raw_size: int, schema: bytes | None) -> pa.Table:
-    """The blocks in some zstd frames. `schema` is the shard's, unless `data` starts with it.
+def decode(parts: Sequence[bytes], compression: str, raw_size: int, schema: bytes) -> pa.Table:
+    """The blocks in some stored parts of a shard. `schema` is empty if the parts start with it.
 
     It takes few calls into Arrow, since each hands the GIL to the training loop and back.
     """
-    table = pa.ipc.open_stream(_decompressed(data, raw_size, schema or b"")).read_all()
-    table.validate()
-    return table
-
-
-def decode_uncompressed(data: bytes, schema: pa.Schema) -> pa.Table:
-    """The blocks in some bytes of an uncompressed shard. They share the memory of `data`."""
-    messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(data))
-    blocks = [pa.ipc.read_record_batch(each, schema) for each in messages if each.type != "schema"]
-    table = pa.Table.from_batches(blocks, schema)
+    if compression == NONE:
+        raw = pa.py_buffer(b"".join([schema, *parts]))
+    else:
+        raw = _decompressed(b"".join(parts), raw_size, schema)
+    table = pa.ipc.open_stream(raw).read_all()
     table.validate()
     return table
 
 
 def _decompressed(data: bytes, raw_size: int, head: bytes) -> pa.Buffer:
-    if len(data) < max(_QUICK_TO_COPY, WORTHWHILE * raw_size):
-        data = b"".join([*raw_frame(head), data]) if head else data
-        return pa.decompress(data, len(head) + raw_size, codec="zstd")
-    # Copying such data behind its head would take as long as decompressing it.
     raw = pa.allocate_buffer(len(head) + raw_size)
     view = memoryview(raw).cast("B")
     view[: len(head)] = head

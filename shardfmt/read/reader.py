@@ -15,7 +15,6 @@ from shardfmt.format import shard as shards
 from shardfmt.format import types
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.combine import earlier_manifest
-from shardfmt.format.compression import ZSTD
 from shardfmt.format.large import check_references
 from shardfmt.format.manifest import (
     FORMAT,
@@ -36,7 +35,7 @@ from shardfmt.storage.ahead import map_ahead
 from shardfmt.storage.cache import Cache
 from shardfmt.storage.store import Store
 
-_DECODED_AT_ONCE = 2**19  # More would not stay in the CPU's cache until it is used.
+_DECODED_AT_ONCE = 2**20  # More would not stay in the CPU's cache until it is used.
 
 
 class Reader:
@@ -62,10 +61,9 @@ class Reader:
         self.first_samples = offsets_of(np.array([s.samples for s in manifest.shards], np.int64))
         self.files = Files(store, self.cache)
         self._block_tables = BlockTables(self.files, manifest, self.first_samples)
-        self._streams = {s: decode_schema(s) for s in {s.schema for s in manifest.shards}}
         self.shard_schemas = {
-            encoded: pa.schema(types.without_references(pa.struct(schema)))
-            for encoded, schema in self._streams.items()
+            encoded: pa.schema(types.without_references(pa.struct(decode_schema(encoded))))
+            for encoded in {shard.schema for shard in manifest.shards}
         }
         """The types of the shards' values, whether those lie apart or not."""
         self.large_columns = frozenset(name for s in manifest.shards for name in s.large)
@@ -196,7 +194,7 @@ class Reader:
                 buffers = [None, pa.py_buffer(data)]
                 parts.append(pa.Array.from_buffers(types.ID_TYPE, spans.samples[number], buffers))
             else:  # Joining copies them, or they would keep their samples in memory.
-                table = self._decoded(spans, [number], data)
+                table = self._decoded(spans, [number], [data])
                 parts.append(pa.concat_arrays(table[types.ID].chunks))
         return pa.concat_arrays([pa.nulls(0, types.ID_TYPE), *parts])
 
@@ -257,7 +255,7 @@ class Reader:
 
     def decode(self, spans: Spans, number: int, data: bytes) -> pa.Table:
         """The samples in the bytes that `fetch` gave, in their shard's own schema."""
-        return self._decoded(spans, [number], data)
+        return self._decoded(spans, [number], [data])
 
     def decode_together(
         self, spans: Spans, numbers: Sequence[int], fetched: Sequence[bytes]
@@ -273,7 +271,7 @@ class Reader:
 
         groups = (list(group) for _, group in groupby(range(len(numbers)), kind))
         return pa.concat_tables(
-            self._decoded(spans, [numbers[p] for p in group], b"".join(fetched[p] for p in group))
+            self._decoded(spans, [numbers[p] for p in group], [fetched[p] for p in group])
             for group in groups
         )
 
@@ -288,16 +286,16 @@ class Reader:
         for number, data in zip(numbers, fetched, strict=True):
             shard = spans.shard.item(number)
             if group and (size >= _DECODED_AT_ONCE or shard != spans.shard.item(group[0])):
-                yield self._decoded(spans, group, b"".join(parts))
+                yield self._decoded(spans, group, parts)
                 group, parts, size = [], [], 0
-            if not spans.ends_in_ids[number] or self.manifest.shards[shard].compression != ZSTD:
-                yield self._decoded(spans, [number], data)
+            if not spans.ends_in_ids[number]:
+                yield self._decoded(spans, [number], [data])
                 continue
             group.append(number)
             parts.append(data)
             size += spans.raw_size.item(number)
         if group:
-            yield self._decoded(spans, group, b"".join(parts))
+            yield self._decoded(spans, group, parts)
 
     def read(self, spans: Spans, number: int, at_hand: bytes | None = None) -> pa.Table:
         return self.decode(spans, number, self.fetch(spans, number, at_hand))
@@ -342,16 +340,13 @@ class Reader:
         start = max(0, whole.offset + whole.size - size)
         return Range(whole.file, start, size, spans.ids_checksum.item(number))
 
-    def _decoded(self, spans: Spans, numbers: list[int], data: bytes) -> pa.Table:
-        """The samples of spans that are stored alike, from their bytes end to end."""
+    def _decoded(self, spans: Spans, numbers: list[int], parts: list[bytes]) -> pa.Table:
+        """The samples of spans that are stored alike, from the bytes of each."""
         entry = self.manifest.shards[spans.shard.item(numbers[0])]
         raw_size = sum(map(spans.raw_size.item, numbers))
         with self.files.decoding(entry.file):
-            if entry.compression == ZSTD:
-                schema = entry.schema if spans.offset[numbers[0]] else None
-                table = shards.decode_zstd(data, raw_size, schema)
-            else:
-                table = shards.decode_uncompressed(data, self._streams[entry.schema])
+            schema = entry.schema if spans.offset.item(numbers[0]) else b""
+            table = shards.decode(parts, entry.compression, raw_size, schema)
             if len(table) != sum(map(spans.samples.item, numbers)):
                 raise ValueError("it does not hold as many samples as its index says")
             if not entry.large:
