@@ -12,7 +12,7 @@ from shardfmt.batch.columns import Names, misfit, pairs
 from shardfmt.batch.keys import TRAINED
 from shardfmt.batch.sample_values import read_now
 from shardfmt.batch.token_names import column_named, holds_documents, token_column_names
-from shardfmt.batch.token_reader import signed
+from shardfmt.batch.token_reader import signed, whole_numbers
 from shardfmt.errors import UsageError
 from shardfmt.format import arrays, label_columns
 from shardfmt.format.arrays import Array, Ints
@@ -93,8 +93,8 @@ class Field:
                 masks[name] = stated
             if role == LABELS:
                 per_token[role] = stated
-            elif role in (PADDING, POSITIONS):  # Some tools store these as floats.
-                per_token[role] = stated.astype(np.int32) if stated.dtype.kind == "f" else stated
+            elif role in (PADDING, POSITIONS):
+                per_token[role] = whole_numbers(self.reader, name, stated)
         if masks:
             per_token[TRAINED] = trained_flags(masks, len(tokens))
         return Sequences(counts, lengths, per_token)

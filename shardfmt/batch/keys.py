@@ -11,6 +11,7 @@ from shardfmt.batch.kernel import COUNT, Origin
 from shardfmt.batch.rows import HELD, spans
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of
 from shardfmt.format.label_columns import IGNORE, LABELS, PADDING, POSITIONS, TARGETS
+from shardfmt.format.to_python import records
 
 TRAINED = "__trained__"
 """Among what is held: the tokens that may have a label, unless all may."""
@@ -63,8 +64,7 @@ def is_named_as_labels(key: str) -> bool:
 
 
 def batches_of(columns: Columns) -> Iterator[Batch]:
-    keys = tuple(columns)
-    return (dict(zip(keys, each)) for each in zip(*columns.values()))  # noqa: B905
+    return records(columns, 0)
 
 
 def with_filler_tokens(

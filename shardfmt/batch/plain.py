@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from shardfmt.batch.assembler import SOURCE, Assembler, own_columns
-from shardfmt.batch.rows import HELD, SAMPLE, ByHeld, Held, Rows, Window, spans
+from shardfmt.batch.rows import HELD, SAMPLE, ByHeld, Held, Rows, Window
+from shardfmt.batch.sample_values import in_lists
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Array, Flags, Ints
 from shardfmt.read.late import Unread, completed
@@ -28,7 +28,7 @@ class PlainAssembler(Assembler):
     but copying. So those become Python values as they are decoded, while in the CPU's cache.
     """
 
-    most_rows = 8192
+    most_rows = 4096
 
     def __init__(
         self, readers: Sequence[Reader], columns: tuple[str, ...] | None, is_mix: bool
@@ -56,29 +56,30 @@ class PlainAssembler(Assembler):
     def batches(
         self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[list[Sample]]:
-        pieces, parts, unread = ByHeld(rows.held, rows.in_order()), [], list[Unread]()
+        pieces, parts, unread = (
+            ByHeld(rows.held, rows.in_order()),
+            list[Iterator[Sample]](),
+            list[Unread](),
+        )
         for (held, ours), places in zip(pieces.parts, _places(rows), strict=True):
             values, kind = held.values_of(ours[:, SAMPLE]), self._kinds[held.source]
             if self._is_large[held.source]:
-                parts.append(list(map(dict, values)))  # A view may ask for a sample twice.
+                parts.append(map(dict, values))  # A view may ask for a sample twice.
             else:
                 table = pa.Table.from_struct_array(values)
                 parts.append(to_samples(table, held.indices[ours[:, SAMPLE]].tolist(), kind))
                 unread += Unread.among(self._readers[held.source], table, kind, places)
         samples = pieces.objects(parts)
-        for row in np.flatnonzero(filler).tolist():
-            samples[row] = copy.deepcopy(samples[row]) | {types.INDEX: -1}
+        if filler.any():
+            samples = map(_marked, samples, filler.tolist())
         if self._is_mix:
             absent = dict.fromkeys(self.keys)
             sources = np.where(filler, -1, rows.sources()).tolist()
-            samples = [
+            samples = (
                 {**absent, **sample, SOURCE: source}
                 for sample, source in zip(samples, sources, strict=True)
-            ]
-        if not unread:
-            return (samples[span] for span in spans(sizes))
-        coming = completed(samples, unread)
-        return (list(islice(coming, size)) for size in sizes)
+            )
+        return in_lists(completed(samples, unread), sizes)
 
     def _as_objects(self, window: Window, needed: Ints) -> Array:
         """The `needed` samples as dicts, with None for the others."""
@@ -90,8 +91,12 @@ class PlainAssembler(Assembler):
             here = is_needed[start:end]
             if len(places := start + np.flatnonzero(here)):
                 ours = table if here.all() else table.filter(arrays.from_numpy(here))
-                samples[places] = to_samples(ours, window.indices[places].tolist(), kind)
+                samples[places] = list(to_samples(ours, window.indices[places].tolist(), kind))
         return samples
+
+
+def _marked(sample: Sample, is_filler: bool) -> Sample:
+    return copy.deepcopy(sample) | {types.INDEX: -1} if is_filler else sample
 
 
 def _places(rows: Rows) -> Iterator[Ints]:

@@ -132,6 +132,7 @@ class ByHeld:
 
     def __init__(self, held: Sequence[Held], pieces: Ints) -> None:
         self.parts, self._back = [(held[0], pieces)], None
+        self._owners = pieces[:, HELD]
         if len(held) > 1:
             order = np.argsort(pieces[:, HELD], kind="stable")
             counts = np.bincount(pieces[:, HELD], minlength=len(held)).tolist()
@@ -142,12 +143,12 @@ class ByHeld:
         """One array with a value for each piece, from an array for each part."""
         return parts[0] if self._back is None else np.concatenate(parts)[self._back]
 
-    def objects(self, parts: Sequence[list[Any]]) -> list[Any]:
-        """The same for lists."""
+    def objects(self, parts: Sequence[Iterable[Any]]) -> Iterator[Any]:
+        """The same for Python's values, each of which is taken only when it is asked for."""
+        left = list(map(iter, parts))
         if self._back is None:
-            return parts[0]
-        joined = [each for part in parts for each in part]
-        return [joined[place] for place in self._back.tolist()]
+            return left[0]
+        return map(next, map(left.__getitem__, self._owners.tolist()))
 
     def indices(self) -> Ints:
         """The position in its dataset of each piece's sample."""

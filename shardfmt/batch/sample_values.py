@@ -1,7 +1,7 @@
 """Columns with a value for each sample, from the form in which they are held to Python values."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -46,15 +46,15 @@ def python_values(
     pairs = zip(parts, lie_apart, strict=True)
     values = pieces.objects([[None] * len(p) if apart else column_values(p) for p, apart in pairs])
     if not any(lie_apart):
-        return iter(values)
+        return values
     owners = pieces.array([np.full(len(part), number) for number, part in enumerate(parts)])
     unread = [
         Unread(readers[number], name, parts[number], np.flatnonzero(owners == number))
         for number in np.flatnonzero(lie_apart).tolist()
     ]
-    return (sample[name] for sample in completed([{name: each} for each in values], unread))
+    return (sample[name] for sample in completed(({name: each} for each in values), unread))
 
 
 def in_lists(values: Iterator[Any], sizes: Iterable[int]) -> Iterator[list[Any]]:
     """Lists of these sizes. Each takes its values only when it is asked for."""
-    return (list(islice(values, size)) for size in sizes)
+    return map(list, map(islice, repeat(values), sizes))

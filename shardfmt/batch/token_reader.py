@@ -1,10 +1,7 @@
 """Copying a window's columns out of its blocks, into one narrow array for each."""
 
-import mmap
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +13,10 @@ from shardfmt.format.arrays import Array, Ints
 from shardfmt.format.label_columns import PADDING, POSITIONS
 from shardfmt.format.manifest import manifest_file
 from shardfmt.read import large
+from shardfmt.read.memory import window_array
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import as_struct, compact_type
 
-_WORTH_MAPPING = 2**21
 _TOKENS_BETWEEN_RELEASES = 50_000_000  # About four windows. After each, it would cost a tenth.
 
 
@@ -59,7 +56,7 @@ class TokenReader:
 
     def read(self, tables: Iterable[pa.Table], tokens: int) -> TokenSamples:
         """The samples in `tables`, which should have this many tokens in all."""
-        per_token = {name: _mapped(tokens, dtype) for name, dtype in self._dtypes.items()}
+        per_token = {name: window_array(tokens, dtype) for name, dtype in self._dtypes.items()}
         lengths, structs, ends = [], [], dict.fromkeys(per_token, 0)
         for table in tables:
             for name, values in per_token.items():
@@ -80,19 +77,9 @@ class TokenReader:
         self._expect(set(ends.values()) == {tokens} and joined.min(initial=0) >= 0)
         per_token = {name: signed(self._reader, name, each) for name, each in per_token.items()}
         for name in {PADDING, POSITIONS}.intersection(per_token):
-            per_token[name] = self._whole_numbers(name, per_token[name])
+            per_token[name] = whole_numbers(self._reader, name, per_token[name])
         # Even one array is joined, which copies it, or it would keep its whole run in memory.
         return TokenSamples(joined, per_token, pa.concat_arrays(structs) if structs else None)
-
-    def _whole_numbers(self, name: str, values: Array) -> Array:
-        """A mask or positions as integers, which models need. Some tools store them as floats."""
-        whole = values.astype(np.int32) if values.dtype.kind == "f" else values
-        if whole is not values and not np.array_equal(whole, values):
-            raise UsageError(
-                f"{name!r} in {self._reader.store.location} holds {values[whole != values][0]}, "
-                f"which is no whole number.\nMend the data, or give the layout ignore=[{name!r}]."
-            )
-        return whole
 
     def _expect(self, is_so: bool) -> None:
         if not is_so:
@@ -110,6 +97,20 @@ class TokenReader:
             pa.default_memory_pool().release_unused()
 
 
+def whole_numbers(reader: Reader, name: str, values: Array) -> Array:
+    """A mask or positions as integers, which models need. Some tools store them as floats."""
+    if values.dtype.kind != "f":
+        return values
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int32)
+    if not np.array_equal(whole, values):
+        raise UsageError(
+            f"{name!r} in {reader.store.location} holds {values[whole != values][0]}, "
+            f"which is no whole number.\nMend the data, or give the layout ignore=[{name!r}]."
+        )
+    return whole
+
+
 def signed(reader: Reader, name: str, values: Array) -> Array:
     """`values`, in a type that widens to int64 without changing any."""
     if values.dtype != np.uint64:
@@ -120,13 +121,3 @@ def signed(reader: Reader, name: str, values: Array) -> Array:
             "tensor.\nLeave the column out with columns=, or read plain samples (layout=None)."
         )
     return values.view(np.int64)
-
-
-def _mapped(count: int, dtype: np.dtype[Any]) -> Array:
-    """Memory that goes back to the system when it is freed. `malloc` would keep old windows."""
-    if count * dtype.itemsize < _WORTH_MAPPING:
-        return np.empty(count, dtype)
-    memory = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has large pages, which speed up gathering.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype)

@@ -18,6 +18,7 @@ from shardfmt.format.manifest import manifest_file
 from shardfmt.plan.arrangement import Arrangement
 from shardfmt.plan.grouping import groups_of
 from shardfmt.plan.passes import Slot
+from shardfmt.read.memory import reuse_freed_memory
 from shardfmt.read.reader import Reader
 from shardfmt.storage.activity import Activity
 from shardfmt.storage.background import Background
@@ -49,6 +50,7 @@ class WindowFetcher:
         next_route: Route | None,
         activity: Activity,
     ) -> None:
+        reuse_freed_memory()
         self._readers, self._assembler, self._activity = readers, assembler, activity
         self._measures = measures
         lookahead = Lookahead(route, assembler.most_rows)

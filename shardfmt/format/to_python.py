@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -36,7 +36,7 @@ def to_python(array: pa.Array) -> list[Any]:
         ]
     if pt.is_struct(kind):
         fields = {name: to_python(child) for name, child in arrays.split_struct(array).items()}
-        return _with_nulls(records(fields, len(array)), array)
+        return _with_nulls(list(records(fields, len(array))), array)
     if types.is_list(kind) or pt.is_map(kind):
         lengths, items = arrays.split_list(array)
         if pt.is_map(kind):
@@ -56,15 +56,19 @@ def to_python(array: pa.Array) -> list[Any]:
     return list(values)
 
 
-def records(fields: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
-    """Columns of values as one dict a row."""
+def records(fields: Mapping[str, Iterable[Any]], count: int) -> Iterator[dict[str, Any]]:
+    """Columns of values as one dict a row.
+
+    Each is made when it is asked for. If the last ones have been freed by then, it gets their
+    memory, and the garbage collector has no cause to run.
+    """
     if not fields:
-        return [{} for _ in range(count)]
+        return ({} for _ in range(count))
     return _record_maker(len(fields))(*fields, *fields.values())
 
 
 @functools.cache
-def _record_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
+def _record_maker(width: int) -> Callable[..., Iterator[dict[str, Any]]]:
     """A function of `width` names and then as many columns, which gives a dict for each row.
 
     A dict that is written out, as `{k0: v0, k1: v1}`, is made twice as fast as in any loop. Only
@@ -73,7 +77,7 @@ def _record_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
     keys, values, columns = ([f"{letter}{n}" for n in range(width)] for letter in "kvc")
     record = ", ".join(map("{}: {}".format, keys, values))
     rows = f"for {', '.join(values)}, in zip({', '.join(columns)})"
-    maker: Callable[..., Any] = eval(f"lambda {', '.join(keys + columns)}: [{{{record}}} {rows}]")
+    maker: Callable[..., Any] = eval(f"lambda {', '.join(keys + columns)}: ({{{record}}} {rows})")
     return maker
 
 

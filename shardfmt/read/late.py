@@ -1,6 +1,5 @@
 """Reading large values only when their samples are about to be used, in bounded memory."""
 
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ import pyarrow as pa
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Ints, offsets_of
 from shardfmt.read import large
+from shardfmt.read.memory import reuse_freed_memory
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import Sample
 from shardfmt.storage.activity import Activity, current
@@ -28,7 +28,6 @@ _BYTES_AT_ONCE = 32 * 2**20
 _BYTES_AHEAD = 64 * 2**20
 _MOST_AHEAD = 64
 _THREADS = 4
-_REUSED_BYTES = 32 * 2**20
 
 
 def stretches(sizes: Ints) -> list[tuple[int, slice]]:
@@ -92,14 +91,15 @@ class Unread:
         ]
 
 
-def completed(samples: list[Any], columns: Sequence[Unread]) -> Iterator[Sample]:
-    """The samples with their large values. The list lets go of each sample as it is given.
+def completed(incomplete: Iterable[Sample], columns: Sequence[Unread]) -> Iterator[Sample]:
+    """The samples with their large values. It lets go of each sample as it gives it.
 
     From a disk a value is read just when its sample is taken, so it is still in the CPU's cache.
     From a remote store values are read many at a time, and ahead of need.
     """
     if not columns:
-        return iter(samples)
+        return iter(incomplete)
+    samples = list(incomplete)
     reuse_freed_memory()
     if not any(each.reader.owner_of(each.name).store.is_remote for each in columns):
         return _filled(samples, columns, slice(0, len(samples)))
@@ -124,12 +124,3 @@ def _filled(samples: list[Any], columns: Sequence[Unread], some: slice) -> Itera
         for name, values in debts:
             sample[name] = next(values)
         yield sample
-
-
-@functools.cache
-def reuse_freed_memory() -> None:
-    """Keep glibc from giving each freed batch's pages back, to fault them in again for the next.
-
-    It keeps twice as much as the largest block that it has mapped and freed: see mallopt(3).
-    """
-    np.empty(_REUSED_BYTES // 2, np.uint8)

@@ -1,7 +1,7 @@
 """Stored samples as the dicts that users get."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -57,7 +57,7 @@ def joined_samples(tables: Iterable[pa.Table], kind: pa.StructType) -> pa.Struct
     return arrays.concat(parts)
 
 
-def to_samples(stored: pa.Table, indices: list[int], kind: pa.StructType) -> list[Sample]:
+def to_samples(stored: pa.Table, indices: list[int], kind: pa.StructType) -> Iterator[Sample]:
     """Turn stored rows into dicts. `stored` may have narrower types than `kind`, and more columns.
 
     A column of references gives None, until `late.completed` reads its values.

@@ -51,7 +51,7 @@ def decoder_for(reader: Reader, tokenizer: str | None) -> tuple[Decoder | None, 
 def cards_of(reader: Reader, survey: Survey, decoder: Decoder | None) -> list[Card]:
     kind = sample_type(reader, reader.schema.names)
     tables = list(map(survey.stored_sample, survey.drawn))
-    samples = [to_samples(t, [n], kind)[0] for t, n in zip(tables, survey.drawn, strict=True)]
+    samples = [next(to_samples(t, [n], kind)) for t, n in zip(tables, survey.drawn, strict=True)]
     _read_large_values(reader, tables, samples)
     columns, embedded = token_columns(reader.manifest), Allowance()
     return [_card(sample, columns, decoder, Presenter(embedded)) for sample in samples]

@@ -30,8 +30,11 @@ class NarrowBatch:
 
 
 def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
-    """A layout's batch in its full types, as tensors over the same memory."""
-    return {key: from_numpy(held) if type(held) is ndarray else held for key, held in batch.items()}
+    """Turn the arrays in a layout's batch into tensors over the same memory, and return it."""
+    for key, held in batch.items():
+        if type(held) is ndarray:
+            batch[key] = from_numpy(held)
+    return batch
 
 
 def _widened(batch: dict[str, Any]) -> dict[str, Any]:

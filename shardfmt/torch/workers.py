@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 from shardfmt.errors import UsageError
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.layouts import Pack
-from shardfmt.read.late import reuse_freed_memory
+from shardfmt.read.memory import reuse_freed_memory
 from shardfmt.storage.activity import Activity
 from shardfmt.torch.batches import BatchBuilder, Built, Made, Parcel, delivered
 from shardfmt.torch.shared_memory import SharedBuffers

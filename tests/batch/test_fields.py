@@ -216,6 +216,14 @@ def test_columns_named_after_a_field_state_its_labels_and_padding(tmp_path):
     }
 
 
+@pytest.mark.parametrize("name", ["a_attention_mask", "a_position_ids"])
+@pytest.mark.parametrize("value", [0.5, float("nan")])
+def test_a_mask_or_a_position_that_is_no_whole_number_is_refused(tmp_path, name, value):
+    record = {"a_input_ids": [1, 2], "b_input_ids": [3], name: [1.0, value]}
+    with pytest.raises(UsageError, match=f"{name!r} .* holds {value}, which is no whole number"):
+        batch(write(tmp_path, [record]), Pad(column=["a", "b"]))
+
+
 def test_an_empty_dataset_gives_no_batches(tmp_path):
     assert list(loader(write(tmp_path, []), batch_size=2, layout=Pad(column=FIELDS))) == []
 

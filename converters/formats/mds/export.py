@@ -113,7 +113,7 @@ def _samples(block: pa.StructArray, encodings: dict[str, str]) -> list[Sample]:
             fields[name] = _without_arrays(to_python(values))
         else:
             fields[name] = to_python(values)
-    return records(fields, len(block))
+    return list(records(fields, len(block)))
 
 
 def _without_arrays(value: Any) -> Any:
