@@ -79,7 +79,7 @@ def _encode_valid(array: pa.Array) -> pa.Array:
     if pt.is_integer(kind):
         return _integers(arrays.to_numpy(array))
     if pt.is_floating(kind):
-        return _floats(arrays.to_numpy(array))
+        return _cut(_floats(arrays.to_numpy(array)))
     if kind == pa.month_day_nano_interval():
         return _join(b"v", array.view(pa.binary(16)).cast(_BYTES))
     if pt.is_temporal(kind) and not pt.is_interval(kind):
@@ -88,13 +88,15 @@ def _encode_valid(array: pa.Array) -> pa.Array:
 
 
 def _pair(key: str, values: pa.Array) -> list[pa.Array | bytes]:
-    """The parts of a field's encoding. A join copies them, so texts and tokens go in unjoined."""
+    """The parts of a field's encoding. A join copies them, so texts and numbers go in unjoined."""
     if not values.null_count and len(values) and types.is_text(values.type):
         return [_encode_one(key), *_string_parts(values)]
     if not values.null_count and len(values) and types.is_list(values.type):
         lengths, items = arrays.split_list(values)
-        if pt.is_signed_integer(items.type) and not items.null_count:
-            encoded = _packed(ord("i"), arrays.to_numpy(items))
+        is_float = pt.is_floating(items.type)
+        if (is_float or pt.is_signed_integer(items.type)) and not items.null_count:
+            numbers = arrays.to_numpy(items)
+            encoded = _floats(numbers) if is_float else _packed(ord("i"), numbers)
             offsets = arrays.offsets_of(lengths) * encoded.itemsize
             lists = arrays.binary(offsets, pa.py_buffer(encoded.view(np.uint8)))
             return [_encode_one(key), _tagged(ord("l"), lengths), lists]
@@ -112,14 +114,28 @@ def _integers(values: arrays.Array) -> pa.Array:
     return _tagged(ord("i"), values)
 
 
-def _floats(values: arrays.Array) -> pa.Array:
+def _floats(values: arrays.Array) -> arrays.Array:
+    """Like `_packed`. A whole number is encoded as an integer."""
+    if values.dtype == np.float16:  # NumPy has no fast arithmetic for these, and they are few.
+        return _every_half().take(values.view(np.uint16))
+    return _packed_floats(values)
+
+
+def _packed_floats(values: arrays.Array) -> arrays.Array:
     with np.errstate(invalid="ignore"):
-        values = values.astype(np.float64)
-        bits = np.where(np.isnan(values), _NAN, values.view(np.int64))
-        whole = (np.trunc(values) == values) & (values >= -(2.0**63)) & (values < 2.0**63)
-        whole &= bits != np.iinfo(np.int64).min  # -0.0
-        numbers = np.where(whole, values.astype(np.int64), bits)
-    return _tagged(np.where(whole, ord("i"), ord("f")), numbers)
+        packed = _packed(ord("f"), values.astype(np.float64, copy=False).view(np.int64))
+        packed["n0"][np.isnan(values)] = _NAN
+        places = np.flatnonzero(np.trunc(values) == values)
+    whole = values[places].astype(np.float64)
+    is_negative_zero = whole.view(np.int64) == np.iinfo(np.int64).min
+    fits = (whole >= -(2.0**63)) & (whole < 2.0**63) & ~is_negative_zero
+    packed[places[fits]] = _packed(ord("i"), whole[fits].astype(np.int64))
+    return packed
+
+
+@functools.cache
+def _every_half() -> arrays.Array:
+    return _packed_floats(np.arange(2**16, dtype=np.uint16).view(np.float16))
 
 
 def _moments(array: pa.Array) -> pa.Array:
@@ -146,7 +162,7 @@ def _encode_one(value: Any) -> bytes:
     if isinstance(value, int):
         return _head(b"i", value) if -(2**63) <= value < 2**63 else _sized(b"I", str(value))
     if isinstance(value, float):
-        return bytes(_floats(np.array([value]))[0].as_py())
+        return _floats(np.array([value])).tobytes()
     if isinstance(value, str):
         return _sized(b"s", value)
     if isinstance(value, decimal.Decimal):
@@ -168,8 +184,11 @@ def _sized(tag: bytes, text: str) -> bytes:
 
 
 def _tagged(tags: int | arrays.Array, *columns: arrays.Array) -> pa.Array:
-    packed = _packed(tags, *columns)
-    offsets = np.arange(len(packed) + 1) * packed.itemsize
+    return _cut(_packed(tags, *columns))
+
+
+def _cut(packed: arrays.Array) -> pa.Array:
+    offsets = np.arange(0, packed.nbytes + 1, packed.itemsize)
     return arrays.binary(offsets, pa.py_buffer(packed.view(np.uint8)))
 
 

@@ -10,6 +10,7 @@ import pytest
 import xxhash
 
 import shardfmt
+from shardfmt.format.ids import content_ids
 from tests.support import ROOT, write
 
 SPEC = (ROOT / "docs/format.md").read_text(encoding="utf-8")
@@ -70,6 +71,26 @@ def test_each_type_is_encoded_as_the_spec_says(tmp_path, value, kinds, encoding)
     for number, kind in enumerate(kinds):
         data = shardfmt.convert(pa.table({"v": pa.array([value], kind)}), tmp_path / str(number))
         assert data[0]["__id__"] == xxhash.xxh3_128_hexdigest(b"{s" + n(1) + b"v" + encoding + b"}")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_lists_of_any_floats_are_encoded_as_the_spec_says(dtype):
+    def encoding(value):
+        if value != value:
+            return b"f" + n(0x7FF8_0000_0000_0000)
+        is_whole = value.is_integer() and -(2**63) <= value < 2**63 and str(value) != "-0.0"
+        return b"i" + n(int(value)) if is_whole else b"f" + struct.pack("<d", value)
+
+    drawn = np.frombuffer(np.random.default_rng(0).bytes(2**15), dtype)
+    with np.errstate(over="ignore"):
+        edges = np.array(
+            [0.0, -0.0, 1, -1, 0.5, 2.0**63, -(2.0**63), np.inf, -np.inf, -np.nan], dtype
+        )
+    values = np.concatenate([edges, drawn])
+    records = pa.StructArray.from_arrays([pa.array([values])], ["v"])
+    items = b"".join(map(encoding, values.tolist()))
+    expected = b"{s" + n(1) + b"vl" + n(len(values)) + items + b"}"
+    assert content_ids(records).to_pylist() == [xxhash.xxh3_128_digest(expected)]
 
 
 def test_a_tensor_is_encoded_as_the_spec_says(tmp_path):
