@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import types as pt
 
 from shardfmt.format import arrays, types
@@ -22,7 +21,8 @@ def narrowest(array: pa.Array) -> pa.DataType:
     if types.is_list(kind):
         return types.with_item(kind, narrowest(arrays.split_list(array)[1]))
     if pt.is_integer(kind):
-        low, high = (bound or 0 for bound in pc.min_max(array).as_py().values())
+        values = arrays.to_numpy(array)
+        low, high = int(values.min(initial=0)), int(values.max(initial=0))
         for narrow in _NARROW:
             limits = np.iinfo(types.numpy_type(narrow))
             if narrow.bit_width < kind.bit_width and limits.min <= low and high <= limits.max:

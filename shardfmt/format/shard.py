@@ -36,9 +36,9 @@ MOST_BLOCK_SAMPLES = RAW_BLOCK_SIZE // ID_SIZE
 # Like zstd's level 3, but with tables that stay in the CPU's cache. On blocks of text, that is a
 # quarter faster, for 1% more bytes.
 _USUAL = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_log=14, min_match=5)
-# At level 3, blocks of tokens come out 4% larger than one whole file would. Level 7 makes that up,
+# At level 3, blocks of tokens come out 4% larger than one whole file would. Level 6 makes that up,
 # decodes faster, and still takes a small part of the time that tokenising does.
-_TOKEN_LEVEL = 7
+_TOKEN_LEVEL = 6
 
 
 @dataclass
