@@ -36,9 +36,11 @@ MOST_BLOCK_SAMPLES = RAW_BLOCK_SIZE // ID_SIZE
 # Like zstd's level 3, but with tables that stay in the CPU's cache. On blocks of text, that is a
 # quarter faster, for 1% more bytes.
 _USUAL = zstandard.ZstdCompressionParameters.from_level(3, hash_log=15, chain_log=14, min_match=5)
-# At level 3, blocks of tokens come out 4% larger than one whole file would. Level 6 makes that up,
-# decodes faster, and still takes a small part of the time that tokenising does.
-_TOKEN_LEVEL = 6
+# At level 3, blocks of tokens come out 4% larger than one whole file would. A lazy search makes
+# that up, and takes a small part of the time that tokenising does. A deeper one gains under 1%.
+_FOR_TOKENS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_LAZY, hash_log=17, chain_log=16, search_log=3, min_match=4
+)
 
 
 @dataclass
@@ -85,7 +87,7 @@ class ShardEncoder:
     ) -> None:
         self._compression, self._write, self._large = compression, write, large
         self._usual = zstandard.ZstdCompressor(compression_params=_USUAL)
-        self._for_tokens = zstandard.ZstdCompressor(level=_TOKEN_LEVEL)
+        self._for_tokens = zstandard.ZstdCompressor(compression_params=_FOR_TOKENS)
         self._trials = Trials()
         self._schema = pa.schema(
             field.with_type(types.stored_references(field.type)) if field.name in large else field
