@@ -59,6 +59,10 @@ typedef struct {
 #define STRIDE 32
 #define WORTH_A_CALL 256
 
+/* Fewer values take under 0.1 ms. A thread that got the GIL for that time would keep it for up to
+ * 5 ms, and the training loop would wait. */
+#define WORTH_THE_GIL (1 << 17)
+
 /* A copy, which another thread cannot change between its check and its use. */
 static inline Segment segment_at(const Work *work, int64_t number) {
     return *(const volatile Segment *)&work->table[number * work->columns];
@@ -222,14 +226,15 @@ static PyObject *write_segments(PyObject *module, PyObject *arguments) {
     work.segment_count = table.array.shape[0];
     work.columns = table.array.shape[1];
 
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *released = work.out.length >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
     switch (work.out.width) {
     case 1: number = write_8(work.out.array.buf, &work, number); break;
     case 2: number = write_16(work.out.array.buf, &work, number); break;
     case 4: number = write_32(work.out.array.buf, &work, number); break;
     default: number = write_64(work.out.array.buf, &work, number); break;
     }
-    Py_END_ALLOW_THREADS
+    if (released)
+        PyEval_RestoreThread(released);
 
     if (number < 0)
         PyErr_SetString(PyExc_IndexError, "A segment lies outside its array.");

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +92,24 @@ def test_the_version_says_which_kernel_is_in_use():
     assert "(compiled kernel)" in cli("--version").stdout
     chosen = os.environ | {"SHARDFMT_KERNEL": "numpy"}
     assert "(NumPy kernel)" in cli("--version", env=chosen).stdout
+
+
+@needs_kernel
+def test_other_threads_run_while_the_kernel_writes_a_large_tensor():
+    """The thread can see the tensor half written only if the kernel has released the GIL."""
+    out, saw_part, is_over = np.zeros(2**24, np.int64), threading.Event(), threading.Event()
+
+    def look():
+        while not is_over.is_set():
+            if out[0] > out[-1]:
+                saw_part.set()
+
+    thread = threading.Thread(target=look)
+    thread.start()
+    for value in range(1, 200):
+        kernel.compiled.write_segments(out, (value,), np.array([[0, 0, len(out)]]), 0, None)
+        if saw_part.is_set():
+            break
+    is_over.set()
+    thread.join()
+    assert saw_part.is_set()
