@@ -10,6 +10,8 @@ from typing import Any
 import boto3
 import botocore
 import botocore.config
+import botocore.session
+import botocore.utils
 
 from shardfmt.errors import UsageError
 from shardfmt.storage import retry
@@ -36,7 +38,11 @@ def payer_option() -> dict[str, str]:
 
 
 def _connect() -> Connection:
-    session = boto3.Session()
+    core = botocore.session.get_session()
+    # Parsing a reply's date takes a tenth of its time, and it is the same for a whole file.
+    parse_date = functools.lru_cache(1024)(botocore.utils.parse_timestamp)
+    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=parse_date)
+    session = boto3.Session(botocore_session=core)
     is_signed = session.get_credentials() is not None
     config = botocore.config.Config(
         signature_version=None if is_signed else botocore.UNSIGNED,

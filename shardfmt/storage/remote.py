@@ -5,7 +5,6 @@ import email.utils
 import functools
 import io
 import re
-import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from shardfmt.storage import activity, retry
 from shardfmt.storage.faults import Transient
 from shardfmt.storage.store import Draft, Store
 from shardfmt.storage.upload import SpooledDraft
+from shardfmt.storage.watchdog import watched
 
 _Result = TypeVar("_Result")
 _Remote = TypeVar("_Remote", bound="RemoteStore")
@@ -161,19 +161,13 @@ def read_reply(body: Any, headers: Any, start: int, size: int | None) -> Reply:
         raise Transient("the server sent another range than the one asked for")
     # One long read holds the GIL far less than many short ones, but needs a watchdog.
     allowance = retry.transfer_seconds(stop - first) if stop >= 0 else retry.patience()
-    watchdog = threading.Timer(allowance, _interrupt, [body])
-    watchdog.name, watchdog.daemon = "shardfmt-watchdog", True
-    watchdog.start()
-    try:
+    with watched(allowance, functools.partial(_interrupt, body)) as watch:
         position = first
         while position < start and (skipped := body.read(min(_LONGEST_READ, start - position))):
             position += len(skipped)
         data = body.read(None if stop == end else max(0, stop - position))
-    finally:
-        is_late = watchdog.finished.is_set()
-        watchdog.cancel()
     position += len(data)
-    if is_late or position < stop:
+    if watch.is_late or position < stop:
         raise Transient("the reply was cut short, or came too slowly")
     total = position if total < 0 else total
     return Reply(data[:size], total, headers.get("etag"), headers.get("last-modified"))

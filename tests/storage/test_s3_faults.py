@@ -4,6 +4,7 @@ import base64
 import json
 import sys
 import zlib
+from functools import partial
 
 import boto3
 import pytest
@@ -156,7 +157,7 @@ def test_a_throttled_request_for_a_role_is_retried(s3, tmp_path, monkeypatch):
         "role_arn = arn:aws:iam::123456789012:role/reader\n"
     )
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setattr(boto3, "Session", lambda new=boto3.Session: new(profile_name="reader"))
+    monkeypatch.setattr(boto3, "Session", partial(boto3.Session, profile_name="reader"))
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     s3.put("file", b"data")
     s3.proxy.fail((400, "Throttling"), lambda request: request.method == "POST", times=1)
