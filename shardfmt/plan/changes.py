@@ -10,6 +10,7 @@ from msgspec.structs import replace as changed
 from shardfmt.plan.course import Course
 from shardfmt.plan.history import Leg, Position, Source, rows_taken
 from shardfmt.plan.planned import Planned
+from shardfmt.plan.ranges import Ranges
 from shardfmt.plan.recipe import Recipe, mean_row
 
 
@@ -109,9 +110,23 @@ class _RestOfEpoch:
         if repeats.denominator > 1 or (self.recipe.by != "repeats" and repeats != old_repeats):
             return round(share * quota)
         if place is None:
-            return carried + max(0, int(repeats) - self._passes_carried(source, planned)) * rows
-        not_begun = Fraction(self._rows_left(place) - self._rows_open(place), old_rows)
-        return carried + max(0, round(repeats - old_repeats + not_begun)) * rows
+            more = int(repeats) - self._passes_carried(source, planned)
+        else:
+            not_begun = Fraction(self._rows_left(place) - self._rows_open(place), old_rows)
+            more = round(repeats - old_repeats + not_begun)
+        return carried + max(0, min(more, int(repeats) - self._begun_in_epoch(source))) * rows
+
+    def _begun_in_epoch(self, source: Source) -> int:
+        """The passes over a source that all the legs of this epoch have begun."""
+        epoch, before = self.position.epoch, source.begun
+        for number, leg in reversed(list(enumerate(self.course.legs))):
+            if leg.stages or not leg.end or leg.end[0] < epoch:
+                break
+            if (place := leg.place_of(source.key)) is not None:
+                earlier = Ranges.between(0, _rows_before(leg, place, epoch))
+                series = self.course.series(number)[place]
+                before = series.source.begun + series.begun(earlier).count
+        return source.begun - before
 
     def _passes_carried(self, source: Source, planned: Planned) -> int:
         number, origins = len(self.course.legs), dict(source.carried)
@@ -128,14 +143,21 @@ class _RestOfEpoch:
     def _rows_left(self, place: int) -> int:
         """Of a source of the old leg, in this epoch."""
         old, epoch = self.course.legs[-1], self.position.epoch
-        later = (epoch - old.epoch) * old.quotas_in(old.epoch + 1)[place]
-        return old.quotas_in(old.epoch)[place] + later - self._rows_taken(place)
+        return _rows_before(old, place, epoch + 1) - self._rows_taken(place)
 
     def _rows_taken(self, place: int) -> int:
         """From a source, by the whole of the old leg."""
         old, number = self.course.legs[-1], len(self.course.legs) - 1
         groups = range(len(old.sources[place].carried) + 1)
         return sum(self.course.taken(number, place, n, exact=False).count for n in groups)
+
+
+def _rows_before(leg: Leg, place: int, epoch: int) -> int:
+    """What a source gives to a leg's epochs before this one."""
+    if epoch <= leg.epoch:
+        return 0
+    later = (epoch - leg.epoch - 1) * leg.quotas_in(leg.epoch + 1)[place]
+    return leg.quotas_in(leg.epoch)[place] + later
 
 
 def _shares(leg: Leg) -> object:

@@ -67,6 +67,22 @@ def test_the_unfinished_passes_of_a_source_that_comes_back_count_as_its_repeats(
     assert uses == dict.fromkeys(tokens_of(data[0]), 3) | dict.fromkeys(tokens_of(data[1]), 1)
 
 
+@pytest.mark.parametrize("epochs_before", [0, 2])
+@pytest.mark.parametrize("meanwhile", [None, 0, 1])
+def test_passes_finished_in_the_epoch_count_as_repeats_after_any_changes(
+    data, meanwhile, epochs_before
+):
+    mix = Mix({data[0]: 3, data[1]: 1}, by="repeats")
+    first = Job(mix, layout=concat(7))
+    first.skip(epochs_before * (steps := first.share().deal.steps))
+    before = tokens_in(first.run(steps // 2))
+    weights = {data[1]: 1} if meanwhile is None else {data[0]: meanwhile, data[1]: 1}
+    second = Job(Mix(weights, by="repeats"), layout=concat(7)).load(first.state())
+    before += tokens_in(second.run(1))
+    uses = Counter(before + tokens_in(Job(mix, layout=concat(9)).load(second.state()).run()))
+    assert uses == dict.fromkeys(tokens_of(data[0]), 3) | dict.fromkeys(tokens_of(data[1]), 1)
+
+
 def test_what_was_dropped_comes_back_but_not_the_tail_of_what_was_truncated(data):
     for policy in ("drop", "truncate"):
         before, state = begun(data[0], 9, layout=Pad(8, overlong=policy, with_index=True))
