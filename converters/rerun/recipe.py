@@ -123,7 +123,7 @@ class Recipe:
             differences = [name for name in differences if name not in _CODE]
         nouns = ", ".join(_NOUNS.get(name, name) for name in differences)
         text = f"Since it was made, this has changed: {nouns}."
-        if _CODE.keys() & differences and self._options.fingerprint is None:
+        if _CODE.keys() >= set(differences) and self._options.fingerprint is None:
             text += f" If only values that do not matter differ, {_FINGERPRINT} from now on."
         return text
 

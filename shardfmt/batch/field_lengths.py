@@ -16,6 +16,7 @@ from shardfmt.read.reader import Reader
 from shardfmt.read.scan import derived
 from shardfmt.read.selection import Selection
 from shardfmt.read.spans import Spans
+from shardfmt.read.views import selection_of
 
 
 class FieldLengths:
@@ -129,6 +130,4 @@ def _refuse_overlong(field: Field, longest: Array) -> None:
 
 
 def _is_selected(reader: Reader) -> Flags:
-    if reader.selection is None:
-        return np.ones(len(reader), bool)
-    return reader.selection.flags(0, len(reader))
+    return selection_of(reader).flags(0, len(reader))

@@ -27,7 +27,7 @@ def explain_absence(root: Store, store: Store, name: str | None, waited: float) 
                 [fault, *lines, "Wait longer (timeout=), or run those parts with that attempt."]
             )
         if not has_dataset:
-            return f"{fault}\n{_advice(root)}"
+            return _with_advice(fault, root, store)
     if not has_dataset:
         return f"{fault}\nCheck the path."
     return f"{fault}\n`shardfmt versions` lists the ones that it has."
@@ -53,12 +53,16 @@ def _missing_parts(store: Store, version: str | None) -> list[str]:
     return lines
 
 
-def _advice(root: Store) -> str:
+def _with_advice(fault: str, root: Store, store: Store) -> str:
     names = list(islice(root.files(), 10_000))
     paths = [name.split("/") for name in names]
     folders = {"/".join(path[:-2]) for path in paths if manifest_number("/".join(path[-2:]))}
     if splits := sorted(folders - {""}):
-        return f"Pass --split (split=) with one of {options.quoted(splits)}."
+        if store.location == root.location:
+            fault = f"{root.location} holds a dataset for each split."
+        return f"{fault}\nPass --split (split=) with one of {options.quoted(splits)}."
     if any(name.startswith("shards/") for name in names):
-        return "Its conversion has not finished, or the file was lost. Run the conversion again."
-    return "Check the path, or make a dataset there with `shardfmt convert`."
+        advice = "Its conversion has not finished, or the file was lost. Run the conversion again."
+    else:
+        advice = "Check the path, or make a dataset there with `shardfmt convert`."
+    return f"{fault}\n{advice}"
