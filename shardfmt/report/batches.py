@@ -67,10 +67,12 @@ class Step:
 
 
 def steps_of(pipeline: Pipeline, share: Share) -> list[Step]:
-    """The first steps, and the last, which is the one that may have filler."""
+    """The first steps and the last. The one before that is shown too if it has filler."""
     steps, fetcher = share.deal.steps, pipeline.random_access()
     shares = [replace(share, rank=rank) for rank in range(min(MOST_RANKS, share.deal.ranks))]
     numbers = sorted({*range(min(_FIRST_STEPS, steps)), steps - 1} - {-1})
+    if steps - 2 >= _FIRST_STEPS and any(s.rows(np.array([steps - 2]))[1].any() for s in shares):
+        numbers.insert(-1, steps - 2)
     most = _rows_to_show(pipeline, len(numbers) * len(shares))
     return [
         Step(n, n == steps - 1, [_batch(pipeline, fetcher, each, n, most) for each in shares])

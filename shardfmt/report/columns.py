@@ -17,7 +17,7 @@ from shardfmt.format.label_columns import LABELS
 from shardfmt.format.trained import stating_columns
 from shardfmt.read import large
 from shardfmt.read.reader import Reader
-from shardfmt.report.facts import token_columns
+from shardfmt.report.facts import class_names, token_columns
 from shardfmt.report.histograms import Bar, Histogram, histogram
 from shardfmt.report.survey import Survey
 from shardfmt.wording import size
@@ -81,6 +81,9 @@ def _of_column(reader: Reader, survey: Survey, name: str) -> Iterator[Chart]:
     if is_indexed and survey.samples < len(reader) <= _MOST_INDEXED:
         lengths = reader.all_lengths(name)
         yield Chart(name, "length (exact)", histogram(lengths, np.ones(len(lengths))))
+    elif (names := class_names(reader.manifest).get(name)) and pt.is_integer(column.type):
+        named = pa.array([names.get(number, str(number)) for number in column.to_pylist()])
+        yield Chart(name, "class", classes=_commonest(named, _weights(survey)))
     else:
         yield from _of_values(name, column, _weights(survey))
 

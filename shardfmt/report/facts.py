@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from shardfmt.errors import DamageError
 from shardfmt.format import history
@@ -40,6 +43,14 @@ def token_columns(manifest: Manifest) -> tuple[str, ...]:
     if manifest.tokenizer:
         return manifest.tokenizer.token_columns
     return tuple(name for name in USUAL_TOKENS if name in manifest.lists)[:1]
+
+
+def class_names(manifest: Manifest) -> dict[str, dict[int, str]]:
+    """For each column of class numbers, their names."""
+    with suppress(msgspec.ValidationError):
+        found = msgspec.convert(manifest.made_with.get("class_labels"), dict[str, list[str]])
+        return {column: dict(enumerate(names)) for column, names in found.items()}
+    return {}
 
 
 def headline(reader: Reader) -> Facts:

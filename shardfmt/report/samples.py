@@ -15,7 +15,7 @@ from shardfmt.read import large
 from shardfmt.read.reader import Reader
 from shardfmt.read.samples import sample_type, to_samples
 from shardfmt.report.columns import MOST_COLUMNS
-from shardfmt.report.facts import token_columns
+from shardfmt.report.facts import class_names, token_columns
 from shardfmt.report.survey import Survey
 from shardfmt.report.values import Allowance, Group, Presenter, Shown, Text, Tokens
 from shardfmt.storage.ahead import map_ahead
@@ -53,6 +53,10 @@ def cards_of(reader: Reader, survey: Survey, decoder: Decoder | None) -> list[Ca
     tables = list(map(survey.stored_sample, survey.drawn))
     samples = [next(to_samples(t, [n], kind)) for t, n in zip(tables, survey.drawn, strict=True)]
     _read_large_values(reader, tables, samples)
+    for column, names in class_names(reader.manifest).items():
+        for sample in samples:
+            if isinstance(number := sample.get(column), int) and number in names:
+                sample[column] = f"{number} ({names[number]})"
     columns, embedded = token_columns(reader.manifest), Allowance()
     return [_card(sample, columns, decoder, Presenter(embedded)) for sample in samples]
 

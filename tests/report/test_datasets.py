@@ -4,6 +4,7 @@ import base64
 import datetime
 import decimal
 import re
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -133,6 +134,16 @@ def test_media_are_embedded_until_the_page_is_full(tmp_path, monkeypatch, side):
     assert [base64.b64decode(each.url.partition(",")[2]) for each in shown[:3]] == [image] * 3
     assert ["left out" in each.note for each in shown[3:]] == [True, True, False]
     assert found.columns[0].null_share == pytest.approx(1 / 6)
+
+
+def test_classes_are_shown_by_their_names(tmp_path):
+    for number, name in enumerate(["cat", "dog", "dog", "dog"]):
+        (folder := tmp_path / "pets" / name).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.png").write_bytes(png(2, 2 + number))
+    shardfmt.convert(tmp_path / "pets", tmp_path / "out", workers=1)
+    dataset = part(tmp_path / "out")
+    assert [*map(astuple, chart(dataset, "label").classes)] == [("dog", 0.75), ("cat", 0.25)]
+    assert {fields(card)["label"].text for card in dataset.cards} == {"0 (cat)", "1 (dog)"}
 
 
 def test_versions_are_listed_also_if_one_is_lost(tmp_path):

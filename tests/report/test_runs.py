@@ -26,7 +26,8 @@ def drawn_and_loaded(run, data, **options):
     """Each tensor of the picture, with the batch that a loader gives that rank in that step."""
     for rank in range(run.ranks):
         batches = list(loader(data, rank=rank, world_size=run.ranks, shuffle=True, **options))
-        assert [step.number for step in run.steps] == [0, 1, len(batches) - 1]
+        last = len(batches) - 1
+        assert {step.number for step in run.steps} | {last - 1} == {0, 1, last - 1, last}
         for step in run.steps:
             yield from ((tensor, batches[step.number]) for tensor in step.batches[rank])
 
@@ -74,6 +75,15 @@ def test_whole_samples_are_the_loaders(tmp_path):
     for tensor, batch in drawn_and_loaded(run, tmp_path, batch_size=3):
         names = ["Sample -1" if row.is_filler else row.pieces[0].title for row in tensor.rows]
         assert names == [f"Sample {index}" for index in batch["__index__"]]
+
+
+@pytest.mark.parametrize(("samples", "steps"), [(37, [0, 1, 8, 9]), (39, [0, 1, 9])])
+def test_the_picture_has_the_step_with_the_filler(tmp_path, samples, steps):
+    write(tmp_path, ({"n": n} for n in range(samples)))
+    run = run_of(tmp_path, world_size=2, batch_size=2)
+    assert [step.number for step in run.steps] == steps
+    rows = [row for step in run.steps for [tensor] in step.batches for row in tensor.rows]
+    assert sum(row.is_filler for row in rows) == 1
 
 
 def lengths(tensor):
