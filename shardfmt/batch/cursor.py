@@ -60,6 +60,9 @@ class Cursor:
         self._passes: list[Pass] = []
         """The pass that yielded last, after the open ones that yielded before it."""
         self._moves = 0
+        self._skipped = range(0)
+        """The epochs whose ends `skip` has passed, until the next batch is delivered."""
+        self._is_next_pass_skipped = False
         self._setter: Cursor | None = None
         self._shared_epoch = _shared_number(self.epoch)
         self.was_set = False
@@ -108,8 +111,13 @@ class Cursor:
         return self.latest_epoch if has_served else self.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the passes that begin from now on, here and in the followers."""
-        self._chosen = self._shared_epoch.value = epoch
+        """Choose the epoch of the passes that begin from now on, here and in the followers.
+
+        A loop that counts its own epochs may name one that was just skipped. Its pass is empty.
+        """
+        self._is_next_pass_skipped = epoch in self._skipped
+        self._chosen = self._reached.epoch if self._is_next_pass_skipped else epoch
+        self._shared_epoch.value = epoch
         self.was_set, self.has_served_worker = True, False
         for follower in self._followers:
             if self._setter in (None, follower) or not follower._is_within_epoch():
@@ -126,14 +134,19 @@ class Cursor:
 
     def load(self, position: Position) -> None:
         self._reached, self._chosen, self._passes = position, position.epoch, []
+        self._skipped, self._is_next_pass_skipped = range(0), False
 
     def skip(self, position: Position) -> None:
         """Like `load`, but the open passes go on from there too."""
+        first = self._skipped.start if self._skipped else self.position.epoch
         self._reached, self._chosen, self._passes = position, position.epoch, []
+        self._skipped = range(first, position.epoch)
         self._moves += 1
 
-    def begin(self, share: Share) -> Pass:
-        return Pass(self.start, share, self._moves)
+    def begin(self, share: Share) -> Pass | None:
+        """None for the pass of an epoch that was skipped."""
+        is_skipped, self._is_next_pass_skipped = self._is_next_pass_skipped, False
+        return None if is_skipped else Pass(self.start, share, self._moves)
 
     def has_moved(self, current: Pass) -> bool:
         """Whether the pass's next batch is no longer the one that follows its last."""
@@ -142,7 +155,7 @@ class Cursor:
     def advance(self, current: Pass) -> None:
         if not self._passes or self._passes[-1] is not current:
             earlier = [each for each in self._passes if each.is_open and each is not current]
-            self._passes = [*earlier, current]
+            self._passes, self._skipped = [*earlier, current], range(0)
         current.done += 1
         # A loop over exactly len() batches never asks for more, so this cannot wait for `finish`.
         if current.done == current.share.deal.steps:

@@ -226,7 +226,8 @@ class BatchIterator(Iterator[Any]):
         """Begin again, from where the loader's next pass would."""
         self.close()
         self._pass = self._cursor.begin(self._loader._dataset._share(self._cursor.start))
-        self._stream = self._loader._stream(self._builder, self._pass.share, is_new_pass=True)
+        if self._pass is not None:
+            self._stream = self._loader._stream(self._builder, self._pass.share, is_new_pass=True)
 
     @property
     def has_yielded(self) -> bool:

@@ -117,6 +117,29 @@ def test_skipping_within_and_across_epochs_keeps_the_other_batches(data, workers
     assert list(run) == list(resumed) == epochs[3][1:]
 
 
+@pytest.mark.parametrize("skipped", [1, 2, 3, 7, 9])
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_a_loop_that_sets_its_epochs_gets_no_skipped_step_back(data, skipped, is_in_loop):
+    whole, run, seen = indices(data, steps=None), indices(data, steps=None), []
+    expected = [batch for _ in range(4) for batch in whole]
+    first = indices(data, steps=None)
+    first.skip(2)
+    run.load_state_dict(first.state_dict())
+    if not is_in_loop:
+        run.skip(1)
+        run.skip(skipped)
+    for epoch in range(4):
+        run.set_epoch(epoch)
+        for batch in run:
+            if is_in_loop and batch == expected[2]:
+                run.skip(skipped)
+            else:
+                seen.append(batch)
+    assert seen == expected[3 + skipped :]
+    run.set_epoch(0)
+    assert list(run) == expected[: len(run)]
+
+
 def test_skipping_reads_nothing_and_stops_at_the_end_of_a_run(data):
     run = indices(data, steps=10**9)
     run.skip(10**9 - 1)
