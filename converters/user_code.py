@@ -19,6 +19,7 @@ FAULTS = (Exception, SystemExit)
 """What a user's code may raise. An exit would look like success."""
 
 _REFERENCE = re.compile(r"(?!\w+://)(.+\.py)(?::(\w+))?", re.DOTALL)
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _SCRIPT = "_shardfmt_"
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -33,7 +34,8 @@ _LIBRARIES = tuple(
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith((*_LIBRARIES, "<frozen"))
+    """Not if it is installed, in this environment or in another that is on the path."""
+    return not (path.startswith((*_LIBRARIES, "<frozen")) or _INSTALLED.search(path))
 
 
 def parse_reference(text: str) -> tuple[str, str | None] | None:

@@ -35,3 +35,19 @@ def test_a_helper_counts_however_it_is_reached_but_comments_and_runs_do_not(
         return before
 
     assert digest(1, "") == digest(1, "# A note") != digest(2, "")
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_the_libraries_of_another_environment_on_the_path_are_not_read(
+    tmp_path, monkeypatch, folder
+):
+    (tmp_path / folder).mkdir()
+    (library := tmp_path / folder / "borrowed.py").write_text("def clean(): return 1")
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    exec("import borrowed\nf = lambda: borrowed.clean()", scope := {})
+    before = code_digest(scope["f"])
+    library.write_text("def clean(): return 22")
+    del sys.modules["borrowed"]
+    exec("import borrowed\nf = lambda: borrowed.clean()", scope := {})
+    assert scope["f"]() == 22 and code_digest(scope["f"]) == before
+    del sys.modules["borrowed"]
