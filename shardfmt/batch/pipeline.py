@@ -21,11 +21,12 @@ from shardfmt.batch.trace import Trace
 from shardfmt.batch.windows import WindowFetcher
 from shardfmt.errors import UsageError
 from shardfmt.format.arrays import Flags
-from shardfmt.format.combine import common_tokenizer
+from shardfmt.format.combine import common_declared, common_tokenizer
 from shardfmt.plan import state as states
 from shardfmt.plan import summary
 from shardfmt.plan.blend import Blend
 from shardfmt.plan.budget import Budget
+from shardfmt.plan.cautions import cautions
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.epoch import Epoch
 from shardfmt.plan.history import Position
@@ -65,7 +66,9 @@ class Pipeline:
         self.layout, self.budget = layout, budget
         self.steps = None if steps is None else options.whole("steps", steps)
         self.names = [reader.store.location for reader in readers]
-        common_tokenizer(dict(zip(self.names, (r.manifest for r in readers), strict=True)))
+        manifests = {reader.store.location: reader.manifest for reader in readers}
+        common_tokenizer(manifests)
+        common_declared(manifests)
         choices = Choices(layout, budget, options.names("columns", columns), order)
         self._assembler, self._sources = plan_sources(readers, choices, self.is_mix)
         self.keys = self._assembler.keys
@@ -170,7 +173,7 @@ class Pipeline:
             for each, name in zip(accounts, self.names, strict=True)
             for message in account.warnings_of(each, self.blend.rules, name)
         ]
-        return [*filter(None, [summary.warning(self.blend, share)]), *found]
+        return [*cautions(self.blend, share, self.names), *found]
 
     def store_plans(self) -> list[str]:
         """Put each count of rows that took the samples' lengths beside its dataset."""

@@ -12,8 +12,6 @@ from shardfmt.plan.interleave import Interleave
 from shardfmt.plan.lanes import lane_starts
 from shardfmt.plan.planner import Plan
 
-_NOTABLE = 2**30
-
 
 def dealt(blend: Blend, share: Share) -> Blend:
     """The blend whose totals are those of a share's epoch, or of its whole run by steps."""
@@ -49,7 +47,7 @@ def summarise(blend: Blend, share: Share) -> dict[str, Any]:
     tokens = blend.total([plan.tokens for plan in plans])
     places = blend.rows * (blend.rules.width or 0)
     losses = {name: [vars(plan.losses)[name] for plan in plans] for name in vars(plans[0].losses)}
-    read, memory = _costs(blend, share.epoch, lanes, deal.ranks)
+    read, memory = costs_of(blend, share.epoch, lanes, deal.ranks)
     return {
         "samples": blend.total([plan.samples for plan in plans]),
         "tokens": tokens if blend.rules.has_tokens else None,
@@ -88,35 +86,7 @@ def of_sources(blend: Blend, names: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def warning(blend: Blend, share: Share) -> str | None:
-    """What to tell a user whose options give no batch, or cost gigabytes of reading or memory."""
-    lanes, ranks = share.lanes.count, share.deal.ranks
-    if blend.steps is None and not share.deal.steps and blend.rows:
-        return (
-            f"An epoch has no batches: its {blend.rows:,} rows make no whole global batch of "
-            f'{ranks * share.deal.batch_size:,}, and tail="drop" drops them.'
-        )
-    if not blend.rows and any(plan.samples for plan in blend.plans):
-        return "An epoch has no batches: every sample is empty, or dropped as overlong."
-    if lanes == ranks or not blend.rows:
-        return None
-    blend = dealt(blend, share)
-    read, memory = _costs(blend, share.epoch, lanes, ranks)
-    least_read, least_memory = _costs(blend, share.epoch, ranks, ranks)
-    costs = []
-    if read >= 2 * least_read and (read - least_read) * ranks > _NOTABLE:
-        costs.append(f"reads {read / 1e9:,.1f} GB an epoch instead of {least_read / 1e9:,.1f}")
-    if memory - least_memory > _NOTABLE:
-        costs.append(f"holds {memory / 1e9:,.1f} GB in memory instead of {least_memory / 1e9:,.1f}")
-    if not costs:
-        return None
-    return (
-        f"With lanes={lanes} on {ranks} ranks, each rank {' and '.join(costs)}. "
-        f"Pass lanes={ranks} unless you need this global order."
-    )
-
-
-def _costs(blend: Blend, epoch: int, lanes: int, ranks: int) -> tuple[int, int]:
+def costs_of(blend: Blend, epoch: int, lanes: int, ranks: int) -> tuple[int, int]:
     """The stored bytes that the busiest rank reads, and about how many it holds decoded."""
     if not blend.rows:
         return 0, 0

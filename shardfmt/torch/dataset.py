@@ -113,6 +113,8 @@ class RankDataset(IterableDataset[Any]):
             raise UsageError(
                 "With an open Dataset, pass split, version and cache to shardfmt.open."
             )
+        if isinstance(source, list | tuple | dict):
+            raise UsageError("To stream several datasets, pass a shardfmt.Mix({dataset: weight}).")
         rows, budget = split_batch_size(batch_size)
         self._cluster = Cluster.of(rows, tail, lanes)
         self._ranks = Ranks.of(rank, world_size, replication, data_parallel)
@@ -135,7 +137,10 @@ class RankDataset(IterableDataset[Any]):
         self._cursor.set_epoch(options.whole("epoch", epoch, 0))
 
     def plan(self) -> dict[str, Any]:
-        """The counts and costs of an epoch or a run by steps, as in `shardfmt plan --json`."""
+        """The counts and costs of an epoch or a run by steps, as in `shardfmt plan --json`.
+
+        They are those of a run that starts with these options, whatever state a loader has loaded.
+        """
         return self._pipeline.summary(self._share(self._cursor.start))
 
     def check_ranks(self, group: Any = None) -> None:

@@ -181,6 +181,21 @@ def test_different_tokenisers_are_refused_in_a_mix_a_merge_and_an_append(tmp_pat
             action()
 
 
+def test_different_end_tokens_are_refused_in_a_mix(tmp_path):
+    tokens, text = pa.table({"input_ids": [[5, 2, 256]]}), pa.table({"text": ["a"]})
+    two, alike = (shardfmt.convert(tokens, tmp_path / str(n), eos_token=n) for n in (2, 256))
+    as_bytes = shardfmt.convert(text, tmp_path / "bytes", tokenizer="bytes")
+    for other in (alike, as_bytes):
+        with pytest.raises(UsageError, match=r"has the end token 2, but .* has 256"):
+            loader(Mix({two: 1, other: 1}), batch_size=1)
+    assert len(loader(Mix({alike: 1, as_bytes: 1}), batch_size=1)) == 2
+
+
+def test_a_list_of_datasets_is_pointed_to_mix():
+    with pytest.raises(UsageError, match=r"several datasets, pass a shardfmt\.Mix"):
+        shardfmt.StreamingDataset(["a", "b"], batch_size=1)
+
+
 def test_a_state_from_other_weights_and_bad_weights_are_refused(tmp_path):
     first, second, empty = (source(tmp_path, n, [1] * count) for n, count in enumerate([4, 4, 0]))
     state = loader(Mix({first: 1, second: 1}), batch_size=1).state_dict()

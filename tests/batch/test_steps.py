@@ -182,3 +182,20 @@ def test_bad_steps_schedules_and_caps_are_refused(data):
     ]:
         with pytest.raises(UsageError, match=message):
             make()
+
+
+@pytest.mark.parametrize(
+    ("start", "warning"), [(3, "counts samples, not steps"), (4, None), (36, None), (37, "never")]
+)
+def test_a_stage_that_starts_at_once_or_never_gets_a_warning(data, start, warning):
+    run = job(Mix({data[0]: 1}, schedule={start: {data[1]: 1}}), steps=10, ranks=2, batch_size=2)
+    found = run.pipeline.warnings(run.share())
+    assert [warning in each for each in found] == ([True] if warning else [])
+    assert (1 in sources_in(run.run())) == (warning != "never")
+
+
+@pytest.mark.parametrize(("ranks", "warnings"), [(3, 0), (4, 1)])
+def test_a_source_that_cannot_fill_a_step_of_its_own_gets_a_warning(data, ranks, warnings):
+    run = job(Mix({data[0]: 1, data[1]: 1}, per_batch=True), ranks=ranks, batch_size=4)
+    found = run.pipeline.warnings(run.share())
+    assert ["0 is smaller than a global batch" in each for each in found] == [True] * warnings

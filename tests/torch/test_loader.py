@@ -325,7 +325,7 @@ def test_an_abandoned_pass_leaves_no_thread(data):
 
 
 def test_costly_lanes_get_a_warning(data, monkeypatch):
-    monkeypatch.setattr("shardfmt.plan.summary._NOTABLE", 1000)
+    monkeypatch.setattr("shardfmt.plan.cautions._NOTABLE", 1000)
     with pytest.warns(UserWarning, match="With lanes=1 on 5 ranks, each rank reads"):
         iter(shuffled(data, rank=0, world_size=5, lanes=1, window_size=1))
 
