@@ -44,6 +44,9 @@ def inspect(
     if tokenizer := found["tokenizer"]:
         text = "{name} ({vocab_size:,} ids, end token {eos_id}, pad token {pad_id})"
         rows.append(("Tokeniser", text.format(**tokenizer)))
+    elif (manifest := data._reader.manifest).declared:
+        tokens = {"End token": manifest.eos_id, "Pad token": manifest.pad_id}
+        rows += [(name, str(token)) for name, token in tokens.items() if token is not None]
     for name, held in found["large_bytes"].items():
         rows.append(("Large values", f"{size(held)} of {name}, stored apart"))
     if trained := found.get("trained"):

@@ -89,6 +89,12 @@ def test_multimodal_documents_keep_their_modes_and_are_warned_of(tmp_path):
     assert column(records, "sequence_lengths") == [[1], [2, 1]]
 
 
+def test_documents_that_lack_the_declared_end_token_are_warned_of(tmp_path):
+    path = save_megatron(tmp_path / "a", [[], [5, 1], [], [1, 7], [1]])
+    with pytest.warns(UserWarning, match="1 sample without the declared end token.*document 3"):
+        shardfmt.convert(path, tmp_path / "out", eos_token=1, workers=1)
+
+
 def test_damage_to_a_megatron_index_never_changes_the_tokens_unnoticed(tmp_path):
     sequences = documents(6)
     index = save_megatron(tmp_path / "a", sequences).with_suffix(".idx")

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from shardfmt.converters.findings import Finding, Found
 from shardfmt.converters.formats.token_files import samples
+from shardfmt.converters.options import Options
 from shardfmt.converters.source import Chunk, File, FileSource, Piece, even_ranges
 from shardfmt.errors import InputError
 from shardfmt.format import arrays
@@ -31,6 +32,10 @@ _GET_A_COPY = "One of them may be cut short or damaged. Get a whole copy of both
 _OTHER_MODES = Finding(
     "with a sequence that is not text, by its mode",
     "Pack and Pad would train on its numbers as tokens. Tell them apart by 'sequence_modes'.",
+)
+_NO_END = Finding(
+    "without the declared end token at the end",
+    "Check --eos-token (eos_token=). It is only recorded, and is not added to the tokens.",
 )
 
 
@@ -109,9 +114,12 @@ class MegatronFile(FileSource):
     documents: range
     """The samples to read."""
     is_named_by_index: bool
+    eos_id: int | None
 
     @classmethod
-    def of(cls, data: File, listing: File, is_named_by_index: bool) -> "MegatronFile":
+    def of(
+        cls, data: File, listing: File, options: Options, is_named_by_index: bool
+    ) -> "MegatronFile":
         index = _sized(_Index.of(listing), data)
         listed, first, end = max(0, index.bounds - 1), 0, 0
         if index.bounds:
@@ -120,7 +128,9 @@ class MegatronFile(FileSource):
             raise _damaged(listing, "its documents do not match its sequences")
         unlisted = range(end, index.sequences)
         documents = range(listed + len(unlisted))
-        return cls(data, index, listed, unlisted, documents, is_named_by_index)
+        return cls(
+            data, index, listed, unlisted, documents, is_named_by_index, options.declared_tokens[0]
+        )
 
     @property
     def identity(self) -> str | None:
@@ -206,6 +216,10 @@ class MegatronFile(FileSource):
             findings.append(Found(_OTHER_MODES, place(int(rows[0])), len(rows)))
             if tokens.dtype.kind != "f":  # An image's bytes make any integer.
                 text = np.where(modes.repeat(lengths), 0, tokens)
+        if self.eos_id is not None:
+            filled = np.flatnonzero(np.diff(ends))
+            if len(rows := filled[tokens[ends[filled + 1] - 1] != self.eos_id]):
+                findings.append(Found(_NO_END, place(int(rows[0])), len(rows)))
         samples.check_tokens(
             text,
             lambda number: place(int(np.searchsorted(ends, number, "right")) - 1),

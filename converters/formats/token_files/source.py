@@ -57,10 +57,10 @@ def _sources(content: Content, options: Options) -> Sequence[Source]:
                 f"{file.shown} is only an index. Put the corpus's two files side by side, "
                 f"unpacked, as NAME{DATA} and NAME{INDEX}."
             )
-        return [MegatronFile.of(data[0], file, is_named_by_index=True)]
+        return [MegatronFile.of(data[0], file, options, is_named_by_index=True)]
     index = _partner(content, DATA, INDEX)
     if index and (index[1].startswith(_INDEX_SIGNATURES) or not options.token_type):
-        return [MegatronFile.of(file, index[0], is_named_by_index=False)]
+        return [MegatronFile.of(file, index[0], options, is_named_by_index=False)]
     return [FlatFile.of(content, options)]
 
 
