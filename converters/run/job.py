@@ -119,6 +119,8 @@ class Job:
                     f"This input has been appended to {location} already. To append it again, "
                     "name the new version (--version, version=)."
                 )
+        elif launcher.is_one_of_many() and not options.overwrite:
+            LOG.info("%s is ready: another rank or an earlier run has made it.", location)
         else:
             advice = "To convert again, pass --overwrite (overwrite=True)."
             if options.overwrite:

@@ -35,6 +35,11 @@ def changes(
             own.append("no more rows under max_repeats")
         if own:
             lines.append(f"{name}: {', '.join(own)}")
+        if source.key not in latest and any(_has_same_size(source, each) for each in removed):
+            lines.append(
+                f"{name}: it may be the removed dataset, written anew. It starts from its "
+                "beginning, so its samples would come again. Resume on the old copy to avoid that"
+            )
     pairs = zip(names, new.sources, strict=True)
     regrouped = dict.fromkeys(name for name, each in pairs if _is_regrouped(each, latest, new))
     return lines + [
@@ -42,6 +47,10 @@ def changes(
         "has delivered can come again from another"
         for name in regrouped
     ]
+
+
+def _has_same_size(one: Source, other: Source) -> bool:
+    return (one.samples, one.tokens) == (other.samples, other.tokens)
 
 
 def _is_regrouped(source: Source, latest: dict[int, Source], new: Leg) -> bool:

@@ -91,7 +91,8 @@ class Trace:
         stint = [each for each in self._stints if each.step <= step][-1]
         has_ended = stint.leg < len(self._legs) - 1 or (self._most_steps or np.inf) <= step
         if step >= self.steps_done and has_ended:
-            raise UsageError(f"There is no step {step:,}. Steps count from 0 to the run's end.")
+            end = max(self.steps_done, self._most_steps or 0)
+            raise UsageError(f"There is no step {step:,}. The run has {end:,}, counted from 0.")
         return stint
 
     def _in_epoch(

@@ -20,8 +20,8 @@ def real_mask(batch: Mapping[str, Any]) -> torch.Tensor:
     """
     if not isinstance(batch, Mapping) or INDEX not in batch:
         raise UsageError(
-            f"Filler is told by {INDEX}, which this batch lacks. Pass with_index=True to Pack or "
-            "Pad, and keep the key in your transform and collate_fn."
+            f"Filler is told by {INDEX}, which this batch lacks. Keep that key in your transform "
+            "and collate_fn. Under Pack or Pad, also pass with_index=True."
         )
     return torch.as_tensor(batch[INDEX]) >= 0
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -56,7 +56,7 @@ class Transform:
                         changed[number] = self._or_raise(copy.deepcopy(filler), number, origin)
             failures = [
                 f"transform failed on {origin.name(number, rows[number])}, so its row is filler: "
-                f"{errors[number]!r:.500}"
+                f"{errors[number]!r:.500}{_if_unmarked(changed[number], origin)}"
                 for number in errors
                 if not origin.filler[number]
             ]
@@ -131,6 +131,16 @@ class Transform:
 def log_failures(messages: Iterable[str]) -> None:
     for message in messages:
         _LOG.warning(message)
+
+
+def _if_unmarked(filler: Any, origin: Origin) -> str:
+    """Without a layout, filler is a copy of another sample, and only its index tells."""
+    if origin.pipeline.layout is not None or (isinstance(filler, Mapping) and INDEX in filler):
+        return ""
+    return (
+        f"\nThe filler is a copy of another sample. To mark it for real_mask, have transform "
+        f"return a dict that keeps {INDEX!r}."
+    )
 
 
 def _add_name(error: Exception, name: str, is_in_run: bool) -> None:

@@ -88,7 +88,7 @@ class Publisher:
             names[self.intent.version] = number
         if base and self.intent.append:
             appended = history.appended(base, ours)
-            ours = combine({self.store.location: base, "The data to append": ours})
+            ours = combine({self.store.location: base, "the data to append": ours})
             ours.made_with.update(appended)
             ours = with_earlier(ours, base)
         return msgspec.structs.replace(with_few_index_files(ours, target), names=names)

@@ -131,6 +131,14 @@ def test_the_log_says_how_a_mix_has_changed(data, caplog, weights, options, line
         assert text in line
 
 
+@pytest.mark.parametrize(("lengths", "is_warned"), [(LENGTHS, True), (LENGTHS[1:], False)])
+def test_the_log_warns_that_a_dataset_written_anew_starts_over(
+    tmp_path, data, caplog, lengths, is_warned
+):
+    Job(numbered(tmp_path, 2, lengths), layout=concat(7)).load(begun(data[0])[1])
+    assert ("starts from its beginning" in caplog.text) == is_warned
+
+
 def test_the_log_warns_that_a_dataset_which_is_split_or_reunited_repeats_samples(data, caplog):
     halves = [data[0].select(range(start, start + 15)) for start in (0, 15)]
     whole, split = data[0], Mix(dict.fromkeys(halves, 1))

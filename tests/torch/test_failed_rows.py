@@ -130,3 +130,14 @@ def test_mistakes_are_not_forgiven(data):
         loader(data, batch_size=4, on_error="skip")
     with pytest.raises(UsageError, match="returned None"):
         list(loader(data, batch_size=4, transform=lambda row: None, on_error="filler"))
+
+
+@pytest.mark.parametrize("keeps_index", [False, True])
+def test_the_log_says_if_the_transform_leaves_filler_unmarked(data, caplog, keeps_index):
+    def transform(row):
+        row = failing_on({3}, row)
+        return row if keeps_index else (row["n"], 0)
+
+    list(loader(data, batch_size=48, transform=transform, on_error="filler"))
+    assert "sample 3" in caplog.text
+    assert ("keeps '__index__'" in caplog.text) != keeps_index
