@@ -1,7 +1,7 @@
 """shardfmt beside MDS, LitData, WebDataset and Hugging Face datasets. It needs Linux.
 
-Pass a file of short samples and one of long samples. "s3" and "convert" take any number of files,
-and "vectors" needs none. Those three sections run only if they are named.
+Pass a file of short samples and one of long samples. "s3", "convert" and "token_files" take any
+number of files, and "vectors" needs none. Those four sections run only if they are named.
 
 The datasets are made once and kept in the work folder, in about 30 GB; after a change to shardfmt's
 writer, delete the folders named "ours". Each section's results are kept there too, and the report

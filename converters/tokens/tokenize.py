@@ -182,8 +182,8 @@ def check_token_options(options: Options) -> None:
     if options.tokenizer is None and (options.keep_text or set(for_tokens) != {None}):
         raise UsageError(
             "The text, chat, prompt and completion fields, keep_text, add_bos and add_eos apply "
-            "only when tokenising. For text, pass --tokenizer (tokenizer=) too. For data that is "
-            "tokenised already, leave them out, or change the tokens with --map (map=)."
+            "only when tokenising. Pass --tokenizer (tokenizer=) too. If the data is tokenised "
+            "already, leave them out, and change its tokens with --map (map=) if need be."
         )
     if (prompt is None) != (completion is None):
         raise UsageError(

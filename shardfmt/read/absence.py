@@ -59,7 +59,7 @@ def _with_advice(fault: str, root: Store, store: Store) -> str:
     folders = {"/".join(path[:-2]) for path in paths if manifest_number("/".join(path[-2:]))}
     if splits := sorted(folders - {""}):
         if store.location == root.location:
-            fault = f"{root.location} holds a dataset for each split."
+            fault = f"{root.location} holds no dataset itself, but its subfolders do."
         return f"{fault}\nPass --split (split=) with one of {options.quoted(splits)}."
     if any(name.startswith("shards/") for name in names):
         advice = "Its conversion has not finished, or the file was lost. Run the conversion again."

@@ -65,7 +65,7 @@ def test_a_split_is_a_subfolder(tmp_path):
     write(tmp_path / "train", [{"n": 1}])
     write(tmp_path / "test", [{"n": 2}])
     assert shardfmt.open(tmp_path, split="test")[0]["n"] == 2
-    for split, fault in {None: "a dataset for each split", "dev": "dev holds no dataset"}.items():
+    for split, fault in {None: "its subfolders do", "dev": "dev holds no dataset"}.items():
         with pytest.raises(StorageError, match=f"{fault}.*\n.*with one of 'test', 'train'"):
             shardfmt.open(tmp_path, split=split)
 
