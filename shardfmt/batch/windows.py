@@ -75,8 +75,14 @@ class WindowFetcher:
     def _next_group(self) -> tuple[Rows, list[int], Flags]:
         group = next(self._groups)
         parts = [self._take(slot, len(group.slots[here])) for slot, here in groups_of(group.slots)]
-        self._coming = self._coming or self._thread.submit(self._open_next)
+        if self._coming is None and not self._had_better_wait(group.slots):
+            self._coming = self._thread.submit(self._open_next)
         return Rows.joined(parts, group.slots), group.sizes, group.filler
+
+    def _had_better_wait(self, slots: Ints) -> bool:
+        """Whether these rows end a window whose memory the next could have, a group later."""
+        left = [len(window.rows) - window.used for window in self._open.values()]
+        return int(slots[0]) not in self._open and min(left, default=0) > 2 * len(slots)
 
     def _take(self, slot: int, count: int) -> Rows:
         while slot not in self._open:

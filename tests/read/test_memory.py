@@ -1,12 +1,18 @@
 """A window's memory is used again, but never while something still looks at it."""
 
 import os
+import weakref
+from concurrent.futures import Future
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from shardfmt import Pack
+from shardfmt.batch import route, token_reader
 from shardfmt.read import memory
+from shardfmt.storage.background import Background
+from tests.support import loader, write
 
 SIZE = 2**22
 BYTE = np.dtype(np.uint8)
@@ -62,3 +68,24 @@ def test_a_forked_worker_does_not_write_into_its_parents_window():
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     assert (window == 1).all()
+
+
+def test_a_window_is_freed_before_the_one_after_the_next_is_decoded(tmp_path, monkeypatch):
+    windows, held = [], []
+
+    def noted(count, dtype):
+        windows.append(weakref.ref(array := np.empty(count, dtype)))
+        held.append(sum(each() is not None for each in windows))
+        return array
+
+    def at_once(self, function):
+        (done := Future()).set_result(function())
+        return done
+
+    monkeypatch.setattr(token_reader, "window_array", noted)
+    monkeypatch.setattr(route, "_GROUP_BYTES", 2**15)
+    monkeypatch.setattr(Background, "submit", at_once)  # The worst case: decoding takes no time.
+    data = write(tmp_path, ({"input_ids": np.arange(300 + n % 90)} for n in range(6000)))
+    options = {"batch_size": 7, "layout": Pack(512), "shuffle": True, "window_size": "1MiB"}
+    assert sum(1 for _ in loader(data, **options)) > 800
+    assert len(held) > 3 and max(held) == 2
