@@ -26,8 +26,7 @@ def drawn_and_loaded(run, data, **options):
     """Each tensor of the picture, with the batch that a loader gives that rank in that step."""
     for rank in range(run.ranks):
         batches = list(loader(data, rank=rank, world_size=run.ranks, shuffle=True, **options))
-        last = len(batches) - 1
-        assert {step.number for step in run.steps} | {last - 1} == {0, 1, last - 1, last}
+        assert [step.number for step in run.steps] == [0, 1, len(batches) - 1]
         for step in run.steps:
             yield from ((tensor, batches[step.number]) for tensor in step.batches[rank])
 
