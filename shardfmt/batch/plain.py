@@ -56,11 +56,8 @@ class PlainAssembler(Assembler):
     def batches(
         self, rows: Rows, sizes: list[int], filler: Flags, narrow: bool
     ) -> Iterator[list[Sample]]:
-        pieces, parts, unread = (
-            ByHeld(rows.held, rows.in_order()),
-            list[Iterator[Sample]](),
-            list[Unread](),
-        )
+        pieces = ByHeld(rows.held, rows.in_order())
+        parts, unread = list[Iterator[Sample]](), list[Unread]()
         for (held, ours), places in zip(pieces.parts, _places(rows), strict=True):
             values, kind = held.values_of(ours[:, SAMPLE]), self._kinds[held.source]
             if self._is_large[held.source]:
