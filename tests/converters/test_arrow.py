@@ -4,6 +4,7 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xxhash import xxh3_64_hexdigest
 
 import shardfmt
 from shardfmt import InputError
@@ -130,10 +131,15 @@ def test_public_files_read_back(tmp_path, path):
 
 
 @pytest.mark.skipif(not PUBLIC_DATA.exists(), reason="no public test files")
-def test_files_with_maps_keep_their_released_fingerprints(tmp_path):
-    for name, start in [
-        ("map_no_value", "4f4e9b33a59bfd82"),
-        ("nullable.impala", "ef9cec64f0fcc9"),
-    ]:
-        data = shardfmt.convert(PUBLIC_DATA / f"parquet/{name}.parquet", tmp_path / name)
-        assert data.fingerprint.startswith(start)
+@pytest.mark.parametrize(
+    ("name", "schema", "ids"),
+    [
+        ("map_no_value", "461c8ba1c6ec91b9", "965237ab4a1af180"),
+        ("nullable.impala", "4ab57ce8703ec1af", "07edb0e99a1c8137"),
+    ],
+)
+def test_files_with_maps_keep_their_released_schema_and_ids(tmp_path, name, schema, ids):
+    """The digests are from release 0.1.0. A fingerprint also covers the layout of the blocks."""
+    data = shardfmt.convert(PUBLIC_DATA / f"parquet/{name}.parquet", tmp_path)
+    assert xxh3_64_hexdigest(data._reader.manifest.schema) == schema
+    assert xxh3_64_hexdigest("".join(sample["__id__"] for sample in data).encode()) == ids
