@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, TypeVar
 
 from shardfmt.converters.source import BadRow, Chunk, even_ranges
@@ -63,7 +62,7 @@ class ChunkMaker:
     def chunks(self, records: list[Record], numbers: Sequence[int]) -> Iterator[Chunk]:
         """Turn records into one or more chunks, which also carry the rows rejected so far."""
         # Every record gets a cell for each key of any other, so many keys call for few records.
-        keys = min(len(set(chain.from_iterable(records))), types.MAX_FIELDS)
+        keys = min(len(set[str]().union(*records)), types.MAX_FIELDS)
         for span in even_ranges(len(records), len(records) * keys // _MOST_CELLS + 1):
             part = slice(span.start, span.stop)
             try:

@@ -12,6 +12,7 @@ from shardfmt.converters.run.results import write_sections
 from shardfmt.converters.run.task import Finish, Setup, Task
 from shardfmt.converters.user_code import unpickled
 from shardfmt.errors import StorageError
+from shardfmt.read.memory import reuse_freed_memory
 from shardfmt.storage.activity import Activity
 from shardfmt.storage.background import Background
 from shardfmt.write.leases import lease_file, result_file
@@ -24,6 +25,7 @@ class Runner:
     """Runs tasks in turn. A task's uploads go on beside the next, and its result follows them."""
 
     def __init__(self, setup: Setup, report: Report) -> None:
+        reuse_freed_memory()
         self._setup, self._report = setup, report
         self._finishing: Future[str] | None = None
 

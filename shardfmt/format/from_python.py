@@ -35,7 +35,7 @@ _JSON_ATOMS = (type(None), bool, int, float, str)
 
 def from_records(records: list[dict[str, Any]]) -> pa.StructArray:
     """Records as one array with a field for each key. Raises `RecordError`."""
-    keys = dict.fromkeys(chain.from_iterable(records))
+    keys = _keys_of(records)
     if len(keys) > types.MAX_FIELDS:
         raise RecordError(types.too_many_columns(), len(records) - 1)
     fields = {}
@@ -62,6 +62,16 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
         return _strings(texts, "".join(texts).encode(), pa.string())
     encoded = list(map(str.encode, texts))
     return _strings(encoded, b"".join(encoded), pa.string())
+
+
+def _keys_of(dicts: list[dict[str, Any]]) -> list[str]:
+    """Their keys, in the order of first appearance. Mostly the first dict has them all."""
+    count, keys = len(set[str]().union(*dicts)), dict[str, Any]()
+    for each in dicts:
+        keys |= each
+        if len(keys) == count:
+            break
+    return list(keys)
 
 
 def _build(values: list[Any], depth: int) -> pa.Array:
@@ -158,7 +168,7 @@ def _lists(values: list[Any], nulls: arrays.Array | None, depth: int) -> pa.Arra
 
 def _dicts(values: list[Any], nulls: arrays.Array | None, depth: int) -> pa.Array | None:
     dicts = [value or {} for value in values]
-    keys = dict.fromkeys(chain.from_iterable(dicts))
+    keys = _keys_of(dicts)
     # Keys that are data, such as the words of a word count, would make a column each.
     sparse = len(keys) > 64 and sum(map(len, dicts)) * 8 < len(keys) * sum(map(bool, dicts))
     if sparse or len(keys) > types.MAX_FIELDS or not all(map(_is_utf8, keys)):

@@ -7,13 +7,14 @@ a time; only JSON columns and decimals take a loop over their values.
 import decimal
 import functools
 import struct
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from pyarrow import types as pt
+from xxhash import xxh3_128_digest
 
 from shardfmt.errors import InputError
 from shardfmt.format import arrays, types
@@ -29,8 +30,7 @@ def content_ids(records: pa.StructArray) -> pa.Array:
     """The id of each record, whose type must be `storable`."""
     encoded = _encode(records)
     offsets, data = _offsets(encoded).tolist(), memoryview(encoded.buffers()[2])
-    pieces = map(data.__getitem__, map(slice, offsets, offsets[1:]))
-    digests = b"".join(map(xxhash.xxh3_128_digest, pieces))
+    digests = b"".join([xxh3_128_digest(data[start:stop]) for start, stop in pairwise(offsets)])
     return pa.Array.from_buffers(types.ID_TYPE, len(records), [None, pa.py_buffer(digests)])
 
 

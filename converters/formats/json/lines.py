@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -21,6 +22,7 @@ from shardfmt.converters.source import Chunk
 from shardfmt.format import types
 from shardfmt.format.to_python import to_python
 
+_FIRST_BYTE = itemgetter(0)
 _OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": functools.partial(gzip.open, compresslevel=6),
     ".zst": zstandard.open,
@@ -33,7 +35,7 @@ def _read(lines: Lines) -> Iterator[Chunk]:
     for block in lines.blocks():
         texts = io.BytesIO(block).readlines()  # Faster than `split`.
         numbers: Sequence[int] = range(len(texts))
-        if {text[:1] for text in texts} != {b"{"}:
+        if set(map(_FIRST_BYTE, texts)) != {ord("{")}:
             numbers = [number for number, text in enumerate(texts) if without_mark(text).strip()]
             texts = [texts[number] for number in numbers]
         place = lines.places(numbers, lines.passed)
