@@ -98,13 +98,14 @@ class Lookahead:
         with self._lock:
             source, slot = self._route.epoch.slot(number)
         parts, place, claimed, seen, last_seen = [], 0, 0, 0, 0
+        lowest = slot.rows  # A rank or a resumed run may start within a window.
         while self._reach(self._unclaimed, place + 1):
             stride, place = self._unclaimed[place], place + 1
             seen += stride.rows
             if (rows := stride.unclaimed.pop(number, None)) is not None:
                 parts.append(rows)
-                claimed, last_seen = claimed + len(rows), seen
-            seems_over = claimed >= slot.rows or seen >= max(self._least, 2 * last_seen)
+                claimed, last_seen, lowest = claimed + len(rows), seen, min(lowest, int(rows.min()))
+            seems_over = lowest + claimed >= slot.rows or seen >= max(self._least, 2 * last_seen)
             if seems_over or seen >= self._most:
                 break
         return Load(number, source, slot, np.concatenate(parts))

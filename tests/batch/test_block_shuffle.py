@@ -5,7 +5,9 @@ import pytest
 
 import shardfmt
 from shardfmt import Mix, Pack, Pad
+from shardfmt.batch.route import Lookahead, Route
 from shardfmt.batch.windows import WindowFetcher
+from shardfmt.plan.history import Position
 from tests.support import loader, plain, shrink_blocks, write, write_tokens
 
 
@@ -58,3 +60,20 @@ def test_a_mix_holds_its_budget_and_gives_the_same_batches(tmp_path, monkeypatch
     monkeypatch.setattr("shardfmt.batch.route.HELD_BYTES", 0)  # That leaves four windows.
     found, bounded = epoch()
     assert found == expected and bounded < unbounded / 2
+
+
+def test_a_rank_that_starts_within_a_window_looks_no_further_for_its_first_load(
+    tmp_path, monkeypatch
+):
+    """Looking into the next pool would cost the first batch a request for each run there."""
+    shrink_blocks(monkeypatch)
+    monkeypatch.setattr("shardfmt.batch.route._GROUP_BYTES", 1)
+    data, ranks = write_tokens(tmp_path, [40] * 1500), 7
+    options = {"batch_size": 1, "shuffle": True, "window_size": 6000, "world_size": ranks}
+    for rank in range(ranks):
+        dataset = shardfmt.StreamingDataset(data, rank=rank, layout=Pad(), **options)
+        blend, share = dataset._pipeline.blend, dataset._share(Position())
+        lookahead = Lookahead(Route(blend.epoch(0), share, blend.row_size(), 6000), 1)
+        load = next(lookahead.loads())
+        assert load.rows.max() == load.slot.rows - 1
+        assert len(lookahead._unused) < len(load.rows) + 8  # Rows are found 8 groups at a time.
