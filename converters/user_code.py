@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import site
 import sys
 import sysconfig
 import traceback
@@ -25,8 +24,6 @@ _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in {
         *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
         os.path.dirname(__file__),
         os.path.dirname(sys.modules["shardfmt"].__file__ or ""),
     }

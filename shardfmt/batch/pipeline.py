@@ -183,7 +183,7 @@ class Pipeline:
         """The list that a share is from, which must reach to the share's end."""
         epoch, deal = self.blend.epoch(share.start), share.deal
         if deal.stop > epoch.draws.end:
-            steps = share.step + (epoch.draws.end - deal.start) // (deal.ranks * deal.batch_size)
+            steps = share.step + (epoch.draws.end - deal.start) // deal.global_batch
             raise UsageError(
                 f"The run is to have {self.steps:,} steps, but after {steps:,} every source that "
                 "has a weight has reached its max_repeats.\nRaise those, add data, or lower steps."

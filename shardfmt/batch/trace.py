@@ -119,7 +119,7 @@ class Trace:
                     continue
                 positions = epoch.positions_of(source, own)
                 turns = lanes.turns_of(positions)
-                done = (turns - deal.start) // (deal.ranks * deal.batch_size)
+                done = (turns - deal.start) // deal.global_batch
                 done += turns >= deal.taken(done + 1)  # The last step may take rows from this one.
                 places = [steps.start + done, *_ranks_and_rows(turns, deal.taken(done), deal)]
                 yield from self._pieces(epoch, positions, np.stack(places, axis=1), index)

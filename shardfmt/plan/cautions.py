@@ -21,7 +21,7 @@ def _of_empty_epochs(blend: Blend, share: Share) -> Iterator[str]:
     if blend.steps is None and not share.deal.steps and blend.rows:
         yield (
             f"An epoch has no batches: its {blend.rows:,} rows make no whole global batch of "
-            f'{_global_batch(share):,}, and tail="drop" drops them.'
+            f'{share.deal.global_batch:,}, and tail="drop" drops them.'
         )
     if not blend.rows and any(plan.samples for plan in blend.plans):
         yield "An epoch has no batches: every sample is empty, or dropped as overlong."
@@ -35,7 +35,7 @@ def _of_stages(blend: Blend, share: Share) -> Iterator[str]:
                 f"The schedule's stage from {start:,} {recipe.by} on never starts, since the run "
                 f"ends after {blend.steps:,} steps. Raise steps, or start the stage earlier."
             )
-        elif not share.step and stage.planned < _global_batch(share):
+        elif not share.step and stage.planned < share.deal.global_batch:
             yield (
                 f"The schedule's stage from {start:,} {recipe.by} on starts after the first step. "
                 f"A schedule counts {recipe.by}, not steps."
@@ -44,7 +44,7 @@ def _of_stages(blend: Blend, share: Share) -> Iterator[str]:
 
 def _of_small_sources(blend: Blend, share: Share, names: list[str]) -> Iterator[str]:
     for name, plan, quota in zip(names, blend.plans, blend.quotas, strict=True):
-        if blend.recipe.per_batch and quota and plan.rows < _global_batch(share):
+        if blend.recipe.per_batch and quota and plan.rows < share.deal.global_batch:
             yield (
                 f"{name} is smaller than a global batch, so its steps hold some samples twice, "
                 "which makes false in-batch negatives. Merge it with another source, or leave "
@@ -70,7 +70,3 @@ def _of_lanes(blend: Blend, share: Share) -> Iterator[str]:
             f"With lanes={lanes} on {ranks} ranks, each rank {' and '.join(costs)}. "
             f"Pass lanes={ranks} unless you need this global order."
         )
-
-
-def _global_batch(share: Share) -> int:
-    return share.deal.ranks * share.deal.batch_size

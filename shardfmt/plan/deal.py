@@ -25,9 +25,14 @@ class Deal:
     batch_size: int
     tail: Tail
 
+    @property
+    def global_batch(self) -> int:
+        """The rows of a whole step, on all ranks together."""
+        return self.ranks * self.batch_size
+
     @cached_property
     def steps(self) -> int:
-        whole, odd = divmod(self.stop - self.start, self.ranks * self.batch_size)
+        whole, odd = divmod(self.stop - self.start, self.global_batch)
         return whole + (odd > 0 and self.tail != "drop")
 
     @cached_property
@@ -44,7 +49,7 @@ class Deal:
 
     def taken(self, steps: Ints) -> Ints:
         """The first turn of each step; for the step after the last, `end`."""
-        turns = np.minimum(self.start + steps * self.ranks * self.batch_size, self.end)
+        turns = np.minimum(self.start + steps * self.global_batch, self.end)
         return np.where(steps == self.steps - 1, self._last_start, turns)
 
     def sizes(self, steps: Ints) -> Ints:
@@ -72,11 +77,11 @@ class Deal:
         ours = (divided(turns, self.ranks)[1] == rank) & (turns >= self.start) & (turns < self.end)
         if self.steps and (rank - self._last_start) % self.ranks >= self.end - self._last_start:
             ours |= turns == self.stop - 1
-        steps = (turns - self.start) // (self.ranks * self.batch_size)
+        steps = (turns - self.start) // self.global_batch
         return np.where(ours, np.where(turns >= self._last_start, self.steps - 1, steps), -1)
 
     @cached_property
     def _last_start(self) -> int:
         """The last step's first turn. It is earlier if a batch would otherwise be all filler."""
-        turn = self.start + max(0, self.steps - 1) * self.ranks * self.batch_size
+        turn = self.start + max(0, self.steps - 1) * self.global_batch
         return min(turn, self.end - self.ranks) if self.steps > 1 and self.batch_size > 1 else turn

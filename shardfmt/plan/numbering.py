@@ -77,7 +77,7 @@ class Numbering:
 
     @property
     def _global_batch(self) -> int:
-        return self.share.deal.ranks * self.share.deal.batch_size
+        return self.share.deal.global_batch
 
     @cached_property
     def _whole_steps(self) -> int:

@@ -26,7 +26,7 @@ def of_stages(blend: Blend, share: Share, names: list[str]) -> list[dict[str, An
     epoch, deal = blend.epoch(share.start), share.deal
     edges = [*(min(stage.start, deal.stop) for stage in epoch.leg.stages), deal.stop]
     given = np.diff([epoch.draws.given(edge) for edge in edges], axis=0).tolist()
-    steps = [share.step + (edge - deal.start) // (deal.ranks * deal.batch_size) for edge in edges]
+    steps = [share.step + (edge - deal.start) // deal.global_batch for edge in edges]
     return [
         {
             "start": start,

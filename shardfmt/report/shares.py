@@ -48,7 +48,7 @@ def shares_of(pipeline: Pipeline, share: Share, by: str) -> Shares | None:
 
     stages = summary.of_stages(blend, share, pipeline.names)
     starts = sorted({each["first_step"] for each in stages if each["steps"]} | {0})
-    batch = deal.ranks * deal.batch_size
+    batch = deal.global_batch
     draws_a_step = 1 if blend.recipe.per_batch else batch
     length = max(deal.steps / _MOST_PERIODS, _FEWEST_DRAWS / draws_a_step, 1)
     edges = [0]
