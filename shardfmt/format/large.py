@@ -103,12 +103,10 @@ class LargeEncoder:
         return self._size - len(data)
 
 
-def check_references(table: pa.Table) -> None:
-    """Raise `ValueError` if these blocks refer to a place that no file could have."""
-    for field in table.schema:
-        for chunk in table[field.name].chunks if types.is_references(field.type) else ():
-            if arrays.to_numpy(chunk.storage.field("offset")).max(initial=0) > _LARGEST_FILE:
-                raise ValueError("a reference lies outside its file")
+def check_references(column: pa.Array) -> None:
+    """Raise `ValueError` if one of them refers to a place that no file could have."""
+    if arrays.to_numpy(column.storage.field("offset")).max(initial=0) > _LARGEST_FILE:
+        raise ValueError("a reference lies outside its file")
 
 
 def decode_values(messages: Sequence[bytes], schema: pa.Schema) -> pa.Array:

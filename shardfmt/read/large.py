@@ -15,7 +15,7 @@ import pyarrow as pa
 from shardfmt.format import arrays, types
 from shardfmt.format.arrays import Ints, offsets_of
 from shardfmt.format.casts import conform
-from shardfmt.format.large import decode_values
+from shardfmt.format.large import check_references, decode_values
 from shardfmt.format.manifest import large_file
 from shardfmt.format.to_python import column_values
 from shardfmt.read.files import Range
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from shardfmt.read.reader import Reader
 
 # Making Python values has a fixed cost, which small images share. Larger copies leave the cache.
-_DECODED_AT_ONCE = 2**17
+_DECODED_AT_ONCE = 2**18
 
 
 def held_type(reader: "Reader", kind: pa.StructType) -> pa.StructType:
@@ -84,17 +84,19 @@ def with_values(reader: "Reader", table: pa.Table) -> pa.Table:
 
 
 def located(table: pa.Table, shards: Ints) -> pa.Table:
-    """Blocks as they were decoded, with references that name each sample's shard."""
+    """Blocks as they were decoded, with checked references that name each sample's shard.
+
+    A block may hold only a few references, so a column's blocks are joined first.
+    """
     for number, field in enumerate(table.schema):
         if types.is_references(field.type):
-            kind, chunks, done = types.references(types.referenced(field.type)), [], 0
-            for chunk in table.column(number).chunks:
-                shard = arrays.from_numpy(shards[done : done + len(chunk)].astype(np.uint32))
-                fields = [shard, *chunk.storage.flatten()]
-                storage = pa.StructArray.from_arrays(fields, type=kind.storage_type)
-                chunks.append(pa.ExtensionArray.from_storage(kind, storage))
-                done += len(chunk)
-            table = table.set_column(number, field.name, pa.chunked_array(chunks, kind))
+            stored = table.column(number).combine_chunks()
+            check_references(stored)
+            kind = types.references(types.referenced(field.type))
+            fields = [arrays.from_numpy(shards.astype(np.uint32)), *stored.storage.flatten()]
+            storage = pa.StructArray.from_arrays(fields, type=kind.storage_type)
+            column = pa.ExtensionArray.from_storage(kind, storage)
+            table = table.set_column(number, field.name, column)
     return table
 
 

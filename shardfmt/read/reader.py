@@ -15,7 +15,6 @@ from shardfmt.format import shard as shards
 from shardfmt.format import types
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.combine import earlier_manifest
-from shardfmt.format.large import check_references
 from shardfmt.format.manifest import (
     FORMAT,
     Lengths,
@@ -351,5 +350,4 @@ class Reader:
                 raise ValueError("it does not hold as many samples as its index says")
             if not entry.large:
                 return table
-            check_references(table)
             return large.located(table, spans.shard[numbers].repeat(spans.samples[numbers]))
