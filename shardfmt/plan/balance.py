@@ -16,8 +16,11 @@ _LEAST_GROUP = 16
 _SORTED_GROUP = 512
 _PATTERNS = 251
 
-Find = Callable[[Ints, Ints], tuple[Ints, Ints]]
-"""Gives, for lanes and offsets in them, each row's source and its number in its window."""
+Find = Callable[[Ints, Ints], tuple[Ints, Ints, Ints]]
+"""Gives, for lanes and offsets in them, each row's source, its pass and its number in its window.
+
+Any numbers may stand for a source's passes, if they ascend.
+"""
 
 
 class Balance:
@@ -30,11 +33,12 @@ class Balance:
     2. Each lane sorts a group of its rows by that cost.
     3. All lanes give them in one pattern: say the 17th cheapest first, then the 3rd, and so on.
        The patterns are seeded. Without shuffling, groups go down and up in turn.
+    4. Where a group holds several passes over a source, each is sorted and given before the next.
 
     Args:
         group: The rows in a group. A rank holds all the windows that a group reaches into.
-        typical: For each source of a mix, `costs.typical` of its rows.
-        keeps_sources: Let a row take only the place of one from its own source.
+        typical: For each source of a mix, `costs.typical` of its rows. Without, a row takes only
+            the place of one from its own source.
     """
 
     def __init__(
@@ -43,9 +47,8 @@ class Balance:
         typical: Sequence[Sequence[float]] | None,
         shuffle: bool,
         labels: Sequence[int | str],
-        keeps_sources: bool,
     ) -> None:
-        self.group, self._keeps_sources = group, keeps_sources
+        self.group = group
         self.typical = None if typical is None else tuple(map(tuple, typical))
         self._labels = labels if shuffle else None
 
@@ -65,7 +68,7 @@ class Balance:
         in_window = min((_rows_in_a_window(plan) for plan in plans if plan.rows), default=0)
         group = min(_GROUP if shuffle else _SORTED_GROUP, max(_LEAST_GROUP, in_window))
         typical = None if per_batch or len(plans) == 1 else list(map(_typical_costs, plans))
-        return cls(group, typical, shuffle, labels, per_batch)
+        return cls(group, typical, shuffle, labels)
 
     def offsets(self, lanes: Ints, offsets: Ints, length: int | None, find: Find) -> Ints:
         """For places in lanes, the offset in the same lane whose row is given there.
@@ -81,24 +84,31 @@ class Balance:
         groups, lanes = divided(wanted, lane_count)
         members = groups[:, None] * self.group + np.arange(self.group)
         exists = np.ones(members.shape, bool) if length is None else members < length
-        sources, numbers = np.full(members.shape, -1), np.zeros_like(members)
-        sources[exists], numbers[exists] = find(lanes.repeat(exists.sum(axis=1)), members[exists])
+        found = np.full((3, *members.shape), -1)
+        found[:, exists] = find(lanes.repeat(exists.sum(axis=1)), members[exists])
         moved = offsets.copy()
-        moved[inside] += self._order(groups, sources, numbers)[which, places] - places
+        moved[inside] += self._order(groups, *found)[which, places] - places
         return moved
 
-    def _order(self, groups: Ints, sources: Ints, numbers: Ints) -> Ints:
+    def _order(self, groups: Ints, sources: Ints, passes: Ints, numbers: Ints) -> Ints:
         """For each place in some groups, the place whose row it takes. A source of -1 is no row."""
-        by_cost = np.lexsort((costs.quantiles(numbers), sources))
-        if self.typical is not None:
-            estimates = self._estimates(np.take_along_axis(sources, by_cost, axis=1))
-            by_cost = np.take_along_axis(by_cost, estimates.argsort(axis=1, kind="stable"), axis=1)
-        # Both orders start with the places that have no row, so those stay among themselves.
         patterns = self._patterns[groups % len(self._patterns)]
-        by_pattern = np.lexsort((patterns, sources if self._keeps_sources else sources >= 0))
-        order = np.empty_like(by_cost)
-        np.put_along_axis(order, by_pattern, by_cost, axis=1)
-        return order
+        by_cost = np.lexsort((costs.quantiles(numbers), passes, sources))
+        # Each place gets a source, then the earliest pass that is left, and then a row of that.
+        new_sources = self._sources_by_pattern(sources, patterns)
+        in_turn = new_sources.argsort(axis=1, kind="stable")
+        new_passes = _placed(np.take_along_axis(passes, by_cost, axis=1), in_turn)
+        return _placed(by_cost, np.lexsort((patterns, new_passes, new_sources)))
+
+    def _sources_by_pattern(self, sources: Ints, patterns: Ints) -> Ints:
+        """The source for each place: the costlier its rows, the higher the pattern's number."""
+        if self.typical is None:
+            return sources
+        ascending = np.sort(sources, axis=1)
+        by_cost = self._estimates(ascending).argsort(axis=1, kind="stable")
+        # Both orders start with the places that have no row, so those stay among themselves.
+        by_pattern = np.lexsort((patterns, sources >= 0))
+        return _placed(np.take_along_axis(ascending, by_cost, axis=1), by_pattern)
 
     @cached_property
     def _patterns(self) -> Ints:
@@ -121,6 +131,13 @@ class Balance:
         steps, rest = np.divmod(shares.reshape(sources.shape) * (typical.shape[1] - 1), 1)
         below, above = (typical[sources, steps.astype(np.int64) + n] for n in (0, 1))
         return np.where(sources < 0, -1, below + (above - below) * rest)
+
+
+def _placed(values: Ints, places: Ints) -> Ints:
+    """In each line, the values moved to these places."""
+    moved = np.empty_like(values)
+    np.put_along_axis(moved, places, values, axis=1)
+    return moved
 
 
 def _rows_in_a_window(plan: Plan) -> int:

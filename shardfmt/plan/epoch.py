@@ -31,10 +31,7 @@ class Epoch:
         self._first_groups = offsets_of(group_counts)
         self._balance = None
         if leg.balance:
-            size, typical = leg.balance
-            by_group = typical and [typical[n] for n in np.arange(len(series)).repeat(group_counts)]
-            labels = (leg.setup.seed, epoch)
-            self._balance = Balance(size, by_group, leg.setup.shuffle, labels, leg.per_batch)
+            self._balance = Balance(*leg.balance, leg.setup.shuffle, (leg.setup.seed, epoch))
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """For each position, a number that names its slot, and its row in that slot."""
@@ -130,8 +127,8 @@ class Epoch:
         for section, here in groups_of(starts.searchsorted(turns, side="right") - 1):
             start, rounds = self._sections[section]
 
-            def find(lanes: Ints, offsets: Ints, start: int = start) -> tuple[Ints, Ints]:
-                return self._kinds_and_rows(start + offsets * count + lanes, wanted)
+            def find(lanes: Ints, offsets: Ints, start: int = start) -> tuple[Ints, Ints, Ints]:
+                return self._described(start + offsets * count + lanes, wanted)
 
             offsets, lanes = divided(turns[here] - start, count)
             moved[here] = (
@@ -139,17 +136,23 @@ class Epoch:
             )
         return moved
 
-    def _kinds_and_rows(self, turns: Ints, wanted: Container[int]) -> tuple[Ints, Ints]:
-        """What a balance takes for each row's source, and the row's number in its window."""
+    def _described(self, turns: Ints, wanted: Container[int]) -> tuple[Ints, Ints, Ints]:
+        """What a balance needs to know of each row: its source, pass and number in its window.
+
+        A group that is not `wanted` counts as one pass. Under `per_batch`, each stretch of turns
+        that may change places counts as a source.
+        """
         sources, own = self._draw(turns)
-        groups, rows = self._groups(sources, own), np.zeros_like(own)
-        kinds = own * len(self.series) + sources if self.leg.per_batch else groups
-        for source, here in self._by_source(groups, wanted):
+        kinds = own * len(self.series) + sources if self.leg.per_batch else sources
+        passes, rows = np.empty_like(own), np.zeros_like(own)
+        for source, here in groups_of(sources):
+            passes[here] = self.series[source].group_starts(own[here])
+        for source, here in self._by_source(self._groups(sources, own), wanted):
             series, ours = self.series[source], own[here]
-            rows[here] = series.locate(ours)[1]
+            passes[here], rows[here] = series.passes_of(ours)[0], series.locate(ours)[1]
             if self.leg.per_batch:
                 kinds[here] = self._without_repeats(series, ours) * len(self.series) + source
-        return kinds, rows
+        return kinds, passes, rows
 
     def _by_source(
         self, groups: Ints, wanted: Container[int]

@@ -56,6 +56,10 @@ class Series:
     def group_of(self, turns: Ints) -> Ints:
         return self._bounds.searchsorted(turns, side="right") - 1
 
+    def group_starts(self, turns: Ints) -> Ints:
+        """The first turn of each turn's group."""
+        return self._bounds[self.group_of(turns)]
+
     def turns_in(self, group: int) -> Ranges:
         stop = ENDLESS if group == self.fresh_group else int(self._bounds[group + 1])
         return Ranges.between(int(self._bounds[group]), stop)

@@ -65,7 +65,8 @@ def _mean_step(sources: list[Source], lanes: int, ranks: int, batch_size: int) -
 
 
 def _finder(source: Ints, number: Ints) -> Find:
-    return lambda lanes, offsets: (source[lanes, offsets], number[lanes, offsets])
+    """All the rows count as one pass."""
+    return lambda lanes, offsets: (source[lanes, offsets], 0 * lanes, number[lanes, offsets])
 
 
 def _made_up_lanes(

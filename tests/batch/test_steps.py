@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import shardfmt
-from shardfmt import Budget, Mix, Pack, UsageError
+from shardfmt import Budget, Mix, Pack, Pad, UsageError
 from tests.batch.steering import SOURCE, Job, numbered, tokens_in, tokens_of
 
 
@@ -199,3 +200,36 @@ def test_a_source_that_cannot_fill_a_step_of_its_own_gets_a_warning(data, ranks,
     run = job(Mix({data[0]: 1, data[1]: 1}, per_batch=True), ranks=ranks, batch_size=4)
     found = run.pipeline.warnings(run.share())
     assert ["0 is smaller than a global batch" in each for each in found] == [True] * warnings
+
+
+SORTED_BY_COST = [
+    {"layout": Pack(24, balance=True, with_index=True)},
+    {"layout": Pad(with_index=True), "batch_size": Budget(40)},
+]
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    """Sources whose passes have fewer rows than are sorted by cost together."""
+    path, random = tmp_path_factory.mktemp("varied"), np.random.default_rng(0)
+    return [numbered(path, n, random.integers(1, 20, size)) for n, size in enumerate([90, 30])]
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("options", SORTED_BY_COST)
+def test_an_epochs_worth_of_balanced_steps_has_every_token(varied, options, ranks):
+    steps = len(job(varied[0], ranks=ranks, **options).run())
+    run = job(varied[0], steps=steps, ranks=ranks, **options).run()
+    assert set(tokens_in(run)) == tokens_of(varied[0])
+
+
+@pytest.mark.parametrize("options", SORTED_BY_COST)
+def test_balance_finishes_each_pass_before_the_next_also_after_a_change(varied, options):
+    first = job(Mix({varied[0]: 1, varied[1]: 1}), steps=150, **options)
+    steps = first.run(37)
+    steps += job(Mix({varied[0]: 3, varied[1]: 1}), steps=150, **options).load(first.state()).run()
+    for number, source in enumerate(varied):
+        own, whole = [t for t in tokens_in(steps) if t // SOURCE == number], tokens_of(source)
+        starts = range(0, len(own) - len(whole), len(whole))
+        assert len(starts) > 1
+        assert all(set(own[start : start + len(whole)]) == whole for start in starts)
