@@ -87,3 +87,15 @@ def test_a_wrongly_named_field_gets_the_advice_that_fits(tmp_path, record, optio
     path = write_jsonl(tmp_path / "a.jsonl", [record])
     with pytest.raises(InputError, match=advice):
         shardfmt.convert(path, tmp_path / "out", tokenizer="bytes", workers=1, **options)
+
+
+@pytest.mark.parametrize("other", ["", "label"])
+def test_two_fields_that_could_both_be_the_ids_are_refused(tmp_path, other):
+    tree(tmp_path, ["images/0.png", "images/1.png"])
+    table = saved(tmp_path / "rows.csv", f"{other},image_id,text\n0,1,one\n1,0,zero\n")
+    with pytest.raises(InputError, match=r"'image_id' could name the files.*to 'file_name'"):
+        read(table, format="media")
+    saved(table, table.read_text().replace("image_id", "file_name"))
+    assert [row["image"]["path"] for row in read(table, format="media")] == ["1.png", "0.png"]
+    saved(table, "id,same,text\n1,1,one\n0,0,zero\n")
+    assert [row["image"]["path"] for row in read(table, format="media")] == ["1.png", "0.png"]

@@ -215,28 +215,37 @@ def _file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) 
 def _field_of_ids(
     name: str, seen: dict[str, _Texts], keys: list[str], folders: list[Store], finder: Finder
 ) -> FileField | None:
-    """The first of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
+    """The one of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
 
     def exists(paths: Paths, text: str) -> bool:
         with suppress(RecordError):
             return finder.find(paths.locate(text)) is not None
         return False
 
-    keys = [key for key in keys if not seen[key].has_lists and not seen[key].kind]
-    for key, folder, ending in product(keys, folders, ID_ENDINGS):
-        paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
-        if 2 * sum(exists(paths, each + ending) for each in ids) < max(1, len(ids)):
-            continue
-        if exists(paths, key + ending):
-            raise InputError(
-                f"{name} seems to have no header, since its first row names the file "
-                f"{key + ending!r}. Name its columns with --column-names A,B,... (column_names=)."
-            )
-        kind = kind_of(ending) or "file"
-        column = key if kind in seen else kind
-        path_of = functools.partial(with_ending, ending)
-        return FileField(key, column, paths.locate, is_timed=kind == "audio", implies=path_of)
-    return None
+    found: dict[str, tuple[Paths, str]] = {}
+    for key in (key for key in keys if not seen[key].has_lists and not seen[key].kind):
+        for folder, ending in product(folders, ID_ENDINGS):
+            paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
+            if 2 * sum(exists(paths, each + ending) for each in ids) >= max(1, len(ids)):
+                found[key] = paths, ending
+                break
+    if not found:
+        return None
+    key, (paths, ending) = next(iter(found.items()))
+    if exists(paths, key + ending):
+        raise InputError(
+            f"{name} seems to have no header, since its first row names the file "
+            f"{key + ending!r}. Name its columns with --column-names A,B,... (column_names=)."
+        )
+    if any(seen[other].first != seen[key].first for other in found):
+        raise InputError(
+            f"In {name}, each of the fields {quoted(found)} could name the files, as in "
+            f"{seen[key].first[0] + ending!r}. Rename the one that does to 'file_name'."
+        )
+    kind = kind_of(ending) or "file"
+    column = key if kind in seen else kind
+    path_of = functools.partial(with_ending, ending)
+    return FileField(key, column, paths.locate, is_timed=kind == "audio", implies=path_of)
 
 
 def _paths_in(folder: Store, key: str) -> Paths:
