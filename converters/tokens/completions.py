@@ -16,6 +16,7 @@ from shardfmt.converters.findings import Finding
 from shardfmt.converters.options import Options, one_or_list
 from shardfmt.converters.tokens import prompts
 from shardfmt.converters.tokens.chat.mask import masked_tokens
+from shardfmt.converters.tokens.chat.turns import Turn
 from shardfmt.converters.tokens.content import Encoded, Originals, records_of, stored_form
 from shardfmt.converters.tokens.flat import Tokens
 from shardfmt.converters.tokens.prompts import Record
@@ -36,6 +37,9 @@ _BESIDE_INSTRUCTIONS = ("input", "context")
 _EMPTY_COMPLETION = Finding(
     "with an empty completion",
     "It teaches the model to stop at once. Leave such records out with --filter (filter=).",
+)
+_JSON_AS_TURNS = Finding(
+    "with a completion of JSON text that was read as further turns", prompts.TO_KEEP_JSON
 )
 _IN_ALPACAS_PROMPT = Finding("written in Alpaca's prompt, not by a chat template")
 
@@ -140,10 +144,7 @@ class Completions:
 
     def _as_chats(self, vocabulary: Vocabulary, records: Sequence[Record]) -> list[Encoded]:
         def whole_chats(record: Record) -> list[tuple[Record, int]]:
-            if self._is_alpaca:
-                prompt = prompts.alpaca_turns(record)
-            else:
-                prompt = prompts.prompt_turns(record, self.prompt_fields)
+            prompt = self._prompt_turns(record)
             rest = {name: record[name] for name in record if name not in self.required}
             chats = {name: prompts.joined(prompt, record, name) for name in self.fields}
             return [(rest | {name: turns}, count) for name, (turns, count) in chats.items()]
@@ -154,10 +155,20 @@ class Completions:
                 f"the prompt or completion is turns, but {vocabulary.name} has no chat template. "
                 "Pass --chat-template (chat_template=) with a Jinja file, or chatml."
             )
-        return [
+        fields = [
             self.chats.encode_field(vocabulary, name, chats)
             for name, chats in zip(self.fields, by_field, strict=True)
         ]
+        for row, record in enumerate(records):
+            prompt = self._prompt_turns(record)
+            if any(prompts.may_be_text(prompt, record, name) for name in self.fields):
+                fields[0].findings.append((_JSON_AS_TURNS, row))
+        return fields
+
+    def _prompt_turns(self, record: Record) -> list[Turn]:
+        if self._is_alpaca:
+            return prompts.alpaca_turns(record)
+        return prompts.prompt_turns(record, self.prompt_fields)
 
     def _as_texts(self, vocabulary: Vocabulary, records: Sequence[Record]) -> list[Encoded]:
         if self._is_alpaca:

@@ -12,6 +12,10 @@ Record = Mapping[str, Any]
 ALPACA = ("instruction",), ("output",)
 """The prompt's and the completion's fields by which Alpaca records are known."""
 ALPACA_EXTRAS = ("input", "history")
+TO_KEEP_JSON = (
+    "If the JSON is itself the text to be said, put it into a turn with --map (map=): "
+    '[{"role": ..., "content": text}].'
+)
 
 # The prompts that Stanford's Alpaca was trained with, which other tools have kept.
 _PREAMBLE = (
@@ -90,6 +94,14 @@ def joined(prompt: list[Turn], record: Record, field: str) -> tuple[list[Turn], 
     return prompt + turns, len(turns)
 
 
+def may_be_text(prompt: list[Turn], record: Record, field: str) -> bool:
+    """Whether a completion is JSON text whose turns neither answer the prompt nor repeat it."""
+    if not isinstance(record.get(field), str):
+        return False
+    turns = _turns(record, field, "assistant")
+    return not is_reply(turns[0]) and not _repeated(prompt, turns)
+
+
 def _repeated(prompt: list[Turn], turns: list[Turn]) -> int:
     """How many of a completion's turns lead up to its reply, if it is a whole chat by itself.
 
@@ -115,7 +127,8 @@ def _turns(record: Record, name: str, role: str) -> list[Turn]:
     try:
         return turns_of([value] if isinstance(value, dict) else value)
     except RecordError as error:
-        raise RecordError(f"{name!r} {error}") from None
+        advice = f" {TO_KEEP_JSON}" if isinstance(value, str) else ""
+        raise RecordError(f"{name!r} {error}{advice}") from None
 
 
 def text_of(record: Record, name: str) -> str:

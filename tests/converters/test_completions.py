@@ -301,3 +301,15 @@ def test_preferences_as_turns_get_trls_sequences_and_train_up_to_the_end_token(s
         assert smol.decode(completion[-2:]) == "<|im_end|>\n"
         trained = [0] * len(prompt) + [1] * (len(completion) - 1) + [0]
         assert sample[f"__{field}_loss_mask__"] == trained
+
+
+def test_a_completion_that_may_be_a_chat_written_as_json_is_told():
+    options, question = PAIR | {"chat_template": "chatml"}, "Write a chat"
+    written = json.dumps([turn("user", "x"), turn("assistant", "y")])
+    repeating = json.dumps([turn("user", question), turn("assistant", "y")])
+    found = [("with a completion of JSON text that was read as further turns", 1)]
+    tokenise(pairs((question, repeating), (question, written)), found=found, **options)
+    (sample,) = tokenise(pairs((question, [turn("assistant", written)])), **options)
+    assert f"{{{written}<|im_end|>}}" in shown(sample)
+    with pytest.raises(RecordError, match="put it into a turn"):
+        tokenise(pairs((question, '[{"from": "Al", "value": "5"}]')), **options)
