@@ -21,6 +21,10 @@ UNLABELLED = Finding(
     "without any label",
     "Nothing is learnt from such a sample. Check its labels and masks, or a chat's roles.",
 )
+UNEMBEDDED = Finding(
+    "with a file's path but not its bytes",
+    "To store the files, convert the Hugging Face dataset itself, or load them with --map (map=).",
+)
 _OTHERS = Finding("of further kinds", noun="finding")
 _MOST_KINDS = 100
 
@@ -82,6 +86,16 @@ def labelled_tokens(
         total += labelled
         has_none |= (lengths > 0) & (labelled == 0)
     return total, has_none
+
+
+def lack_bytes(samples: pa.StructArray) -> arrays.Flags:
+    """Which samples have a {bytes, path} without bytes, as Hugging Face's `to_parquet` gives."""
+    lacking = np.zeros(len(samples), bool)
+    for column in arrays.split_struct(samples).values():
+        if pa.types.is_struct(column.type) and {*column.type.names} == {"bytes", "path"}:
+            file = arrays.split_struct(column)
+            lacking |= arrays.null_mask(file["bytes"]) & ~arrays.null_mask(file["path"])
+    return lacking
 
 
 def _tokens_of_texts(column: pa.Array) -> arrays.Ints:

@@ -14,7 +14,15 @@ from shardfmt.converters.rerun.input_hash import hash_stretches
 from shardfmt.converters.run import dedupe
 from shardfmt.converters.run.results import Contribution, Result, Written
 from shardfmt.converters.run.steps import Steps
-from shardfmt.converters.run.tally import DROPS, UNLABELLED, Example, Tally, labelled_tokens
+from shardfmt.converters.run.tally import (
+    DROPS,
+    UNEMBEDDED,
+    UNLABELLED,
+    Example,
+    Tally,
+    labelled_tokens,
+    lack_bytes,
+)
 from shardfmt.converters.run.task import Advance, Finish, Setup, Task
 from shardfmt.converters.run.units import Growth, Unit
 from shardfmt.converters.source import BadRow, Chunk
@@ -180,6 +188,8 @@ class _Sink:
             ids = samples.field(ID)
             self.ids.append(dedupe.noted(ids, self._split, self._samples, first + rows))
         self._samples += len(samples)
+        lacking = rows[lack_bytes(samples)]
+        self.tally.add(UNEMBEDDED, len(lacking), lambda: example(int(lacking[0])))
         if (labelled := labelled_tokens(samples, self._token_columns)) is None:
             self._trained = None
             return
