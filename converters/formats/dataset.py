@@ -81,7 +81,7 @@ class Inherited:
     def of(cls, sources: Sequence[Source]) -> "Inherited":
         """Gather it from the sources. Raises `UsageError` if their tokens do not go together."""
         manifests = {s.name: s.reader.manifest for s in sources if isinstance(s, StoredSource)}
-        made_with = common_made_with(list(manifests.values()))
+        made_with = common_made_with(manifests)
         made_with.pop(history.KEY, None)
         return cls(common_tokenizer(manifests), common_declared(manifests), made_with)
 

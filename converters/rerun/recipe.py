@@ -18,6 +18,7 @@ from shardfmt.converters.rerun.input_hash import InputHash
 from shardfmt.converters.rerun.settings import settings_of, tokens_asked
 from shardfmt.converters.source import Inputs
 from shardfmt.converters.tokens.tokenize import Tokenizing, load_tokenizing
+from shardfmt.format import class_labels
 from shardfmt.format.history import REVISION, Conversion
 from shardfmt.format.manifest import Manifest
 from shardfmt.options import quoted
@@ -91,11 +92,13 @@ class Recipe:
 
     def made_with(self) -> dict[str, Any]:
         """What a manifest notes for the dataset's readers."""
-        labels = [getattr(source, "class_labels", {}) for source in self._sources]
-        return (self.tokenizing.made_with if self.tokenizing else {}) | {
-            "id_fields": self._settings.get("id_fields"),
-            "class_labels": {name: each[name] for each in labels for name in each} or None,
+        tokenizing = self.tokenizing.made_with if self.tokenizing else {}
+        labels = {
+            f"{source.name} (source {number})": getattr(source, "class_labels", {})
+            for number, source in enumerate(self._sources, 1)
         }
+        ids = {"id_fields": self._settings.get("id_fields")}
+        return tokenizing | ids | class_labels.note(labels)
 
     def differences(self, made: Conversion, when: float | None) -> list[str]:
         """The settings that differ from those of a conversion committed at the time `when`."""

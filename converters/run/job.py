@@ -12,6 +12,7 @@ import xxhash
 
 from shardfmt import __version__
 from shardfmt.converters.files.inputs import WHOLE, find_inputs
+from shardfmt.converters.formats.media.folder import check_append
 from shardfmt.converters.options import Options
 from shardfmt.converters.rerun.code_hash import state_of
 from shardfmt.converters.rerun.recipe import Recipe
@@ -28,10 +29,11 @@ from shardfmt.converters.run.units import Unit, cut_units
 from shardfmt.converters.source import Inputs
 from shardfmt.converters.tokens.tokenize import check_token_options
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
-from shardfmt.format import pending, types
+from shardfmt.format import class_labels, pending, types
 from shardfmt.format.manifest import manifest_file
 from shardfmt.format.token_columns import field_of
 from shardfmt.format.types import ID
+from shardfmt.format.versions import newest_manifest
 from shardfmt.options import quoted
 from shardfmt.read.dataset import Dataset
 from shardfmt.read.dataset import open as open_dataset
@@ -147,6 +149,8 @@ class Job:
         options, leases = self._options, self._leases(self._recipe.tokens)
         if options.overwrite and not options.intent.adds:
             refuse_old_splits(self._root, list(self._destinations))
+        if options.append and options.map is None:
+            self._check_classes()
         claims = f"{pending.CLAIMS}/{leases.name}"
         targets = {split: Target(each.store, claims) for split, each in self._destinations.items()}
         outputs = {split: each.open(targets[split]) for split, each in self._destinations.items()}
@@ -171,6 +175,12 @@ class Job:
                 raise
         leases.clear_if_deserted()
         return cautions
+
+    def _check_classes(self) -> None:
+        for split, sources in self._inputs.items():
+            store = self._destinations[split].store
+            if (base := newest_manifest(store)[1]) is not None:
+                check_append(sources, class_labels.of(base), store.location)
 
     def _commit(
         self, leases: TaskLeases, units: dict[str, Unit], outputs: dict[str, Output | None]

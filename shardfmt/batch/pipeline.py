@@ -20,6 +20,7 @@ from shardfmt.batch.sources import plan_sources
 from shardfmt.batch.trace import Trace
 from shardfmt.batch.windows import WindowFetcher
 from shardfmt.errors import UsageError
+from shardfmt.format import class_labels
 from shardfmt.format.arrays import Flags
 from shardfmt.format.combine import common_declared, common_tokenizer
 from shardfmt.plan import state as states
@@ -173,6 +174,9 @@ class Pipeline:
             for each, name in zip(accounts, self.names, strict=True)
             for message in account.warnings_of(each, self.blend.rules, name)
         ]
+        labels = {each.store.location: class_labels.of(each.manifest) for each in self.readers}
+        clashes = class_labels.common(labels)[1]
+        found += [clashes[key] for key in self.keys if key in clashes]
         return [*cautions(self.blend, share, self.names), *found]
 
     def store_plans(self) -> list[str]:

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from shardfmt.errors import InputError, UsageError
-from shardfmt.format import types
+from shardfmt.format import class_labels, types
 from shardfmt.format.manifest import (
     Declared,
     Earlier,
@@ -39,7 +39,7 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
         schema=encoded,
         tokenizer=common_tokenizer(manifests),
         declared=common_declared(manifests),
-        made_with=common_made_with(pieces),
+        made_with=common_made_with(manifests),
         lists={name: _list_column(name, pieces) for name in lists},
         runs=[name for piece in pieces for name in piece.runs],
         blocks=[file for piece in pieces for file in piece.blocks],
@@ -87,10 +87,12 @@ def logical_schema(kind: pa.StructType, shards: list[Shard]) -> pa.Schema:
     return pa.schema(field for field in joint if field.name != types.ID)
 
 
-def common_made_with(pieces: list[Manifest]) -> dict[str, Any]:
-    """The notes on which they all agree."""
+def common_made_with(manifests: Mapping[str, Manifest]) -> dict[str, Any]:
+    """The notes on which they all agree. It warns if they number their classes differently."""
+    pieces = list(manifests.values())
     first = pieces[0].made_with if pieces else {}
-    return {k: v for k, v in first.items() if all(p.made_with.get(k) == v for p in pieces)}
+    agreed = {k: v for k, v in first.items() if all(p.made_with.get(k) == v for p in pieces)}
+    return agreed | class_labels.note({p: class_labels.of(each) for p, each in manifests.items()})
 
 
 def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:

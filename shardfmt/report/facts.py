@@ -2,14 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from shardfmt.errors import DamageError
-from shardfmt.format import history
+from shardfmt.format import class_labels, history
 from shardfmt.format.label_columns import USUAL_TOKENS
 from shardfmt.format.manifest import Manifest
 from shardfmt.format.versions import (
@@ -47,10 +44,7 @@ def token_columns(manifest: Manifest) -> tuple[str, ...]:
 
 def class_names(manifest: Manifest) -> dict[str, dict[int, str]]:
     """For each column of class numbers, their names."""
-    with suppress(msgspec.ValidationError):
-        found = msgspec.convert(manifest.made_with.get("class_labels"), dict[str, list[str]])
-        return {column: dict(enumerate(names)) for column, names in found.items()}
-    return {}
+    return {name: dict(enumerate(names)) for name, names in class_labels.of(manifest).items()}
 
 
 def headline(reader: Reader) -> Facts:

@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from posixpath import dirname, splitext
+from posixpath import basename, dirname, splitext
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ from shardfmt.converters.formats.media.paths import Located, as_text
 from shardfmt.converters.formats.records import Record, not_utf8
 from shardfmt.converters.source import Chunk, File, Piece, Source
 from shardfmt.errors import InputError, RecordError
+from shardfmt.format.class_labels import ClassLabels, first_difference
 from shardfmt.format.from_python import from_records
+from shardfmt.options import quoted
 from shardfmt.storage.store import Store
 from shardfmt.wording import counted
 
@@ -135,7 +137,14 @@ def with_labels(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
             for source in ours:
                 own_name = source.name.rstrip("/").rpartition("/")[2]
                 folders[id(source)] = dict.fromkeys(folders[id(source)], (own_name,))
-    classes = _classes({each for found in folders.values() for each in found.values() if each})
+    by_split = {
+        split: {each for source in sources for each in folders[id(source)].values() if each}
+        for split, sources in splits.items()
+    }
+    for split in _unsorted_splits(by_split):
+        del by_split[split]
+        folders |= {id(source): {} for source in splits[split]}
+    classes = _classes(set[_Folder]().union(*by_split.values()))
     names = sorted(set(classes.values()))
     numbers = {name: number for number, name in enumerate(names)}
 
@@ -152,6 +161,30 @@ def with_labels(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
         return replace(source, labels=labels, class_labels={LABEL: [*map(as_text, names)]})
 
     return {split: list(map(labelled, sources)) for split, sources in splits.items()}
+
+
+def check_append(sources: Sequence[Source], known: ClassLabels, location: str) -> None:
+    """Refuse media whose classes would not get the numbers that they have in a dataset."""
+    theirs = known.get(LABEL, [])
+    for source in (each for each in sources if isinstance(each, MediaFolder)):
+        ours = source.class_labels.get(LABEL)
+        folders = {basename(dirname(f"{source.name}/{name}")) for name in source.names}
+        # Files of a single class get no label.
+        loses_label = ours is None and not folders.isdisjoint(theirs)
+        if loses_label or first_difference(ours or [], theirs) is not None:
+            raise InputError(
+                f"The classes of {source.name}, {quoted(ours or sorted(folders), 5)}, would not "
+                f"get the numbers that they have in {location}, whose classes are "
+                f"{quoted(theirs, 5)}.\nConvert the old and the new folders in one call, or set "
+                f"{LABEL!r} yourself with --map (map=)."
+            )
+
+
+def _unsorted_splits(by_split: Mapping[str, set[_Folder]]) -> list[str]:
+    """Those with only one folder, which is no class of the others, as in test/unknown."""
+    known = {folder[0] for own in by_split.values() if len(own) > 1 for folder in own}
+    single = {split: min(own)[0] for split, own in by_split.items() if len(own) == 1}
+    return [split for split, name in single.items() if known and name not in known]
 
 
 def _classes(folders: set[_Folder]) -> dict[_Folder, str]:
