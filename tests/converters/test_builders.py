@@ -7,7 +7,6 @@ from multiprocessing import get_context
 import numpy as np
 import pyarrow as pa
 import pytest
-from PIL import Image
 
 import shardfmt
 from shardfmt import InputError, StorageError, UsageError
@@ -324,8 +323,10 @@ def test_an_exit_or_a_stop_in_a_users_code_is_an_error(tmp_path):
         shardfmt.convert(script, tmp_path / "out", workers=2)
 
 
-def test_images_stay_encoded_through_a_mapped_stream_and_are_missed_in_a_parquet_file(tmp_path):
-    Image.new("L", (2, 2)).save(picture := tmp_path / "a.png")
+def test_images_stay_encoded_through_a_mapped_stream_and_are_missed_in_a_parquet_file(
+    tmp_path, datasets
+):
+    pytest.importorskip("PIL.Image").new("L", (2, 2)).save(picture := tmp_path / "a.png")
     features = datasets.Features(image=datasets.Image())
     data = datasets.Dataset.from_dict({"image": [str(picture)]}, features)
     stream = data.to_iterable_dataset().map(dict, features=features)
