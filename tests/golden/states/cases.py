@@ -1,7 +1,7 @@
 """Runs that have been changed several times, whose states of version 2 and next batches are fixed.
 
-`python -m tests.golden.states.cases` wrote `expected.json`. Never run it again: the record is the
-test.
+`python -m tests.golden.states.cases` wrote `expected.json`. Never run it once a release has
+version 2: the record is the test.
 """
 
 import hashlib
