@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from shardfmt.batch.sources import PlannedSource, plan_sources, selection_digest
@@ -50,9 +51,15 @@ class Library:
                 return whole
         return next(filter(None, (read.earlier(data.fingerprint) for _, read in known)), None)
 
-    def selection(self, earlier: Sequence[Reader], digest: str | None) -> Selection | None:
+    def selection(self, earlier: Sequence[Reader], data: Data) -> Selection | None:
+        """The selection that `data` names. A view made after an append may begin with it."""
         views = [*earlier, *(source.whole for source in self._sources)]
-        return next((each.selection for each in views if selection_digest(each) == digest), None)
+        known = [each.selection for each in views if each.selection is not None]
+        if data.selection is None or (version := self.dataset(earlier, data)) is None:
+            return None
+        before = Selection.first(len(version))
+        candidates = chain(known, (each & before for each in known))
+        return next((each for each in candidates if each.digest == data.selection), None)
 
     def forget(self) -> None:
         """Let go of the plans of earlier recipes."""
@@ -65,7 +72,7 @@ class Library:
         return bool(twins) and reader.manifest.shards not in twins
 
     def _view(self, earlier: Sequence[Reader], data: Data) -> Reader:
-        reader, selection = self.dataset(earlier, data), self.selection(earlier, data.selection)
+        reader, selection = self.dataset(earlier, data), self.selection(earlier, data)
         if reader is None:
             raise UsageError(
                 f"The run has read the dataset {data}, which is not among today's sources or their "

@@ -142,7 +142,7 @@ class Resuming:
         """The share of samples that two selections have in common, or 2 for the very same data."""
         if data == source.data:
             return Fraction(2)
-        old = self._library.selection(self._earlier, data.selection)
+        old = self._library.selection(self._earlier, data)
         if data.selection and old is None:
             return Fraction(1, 2)  # If it is the one, the error will say that it is missing.
         everything = Selection.first(len(source.whole))

@@ -72,7 +72,8 @@ def trace(
         raise UsageError("Pass --step to see a step's samples, or --id to find a sample's steps.")
     saved = _state_in(state)
     datasets = [open_dataset(each, split=split, version=version) for each in folders]
-    views = [*datasets, *_excluding(datasets, exclude or []), *_selecting(datasets, select or [])]
+    views = [*datasets, *_selecting(datasets, select or [])]
+    views += _excluding(views, exclude or [])
     run = trace_of(saved, [each._reader for each in views])
 
     contents = _Contents(datasets, tokenizer) if decode or tokenizer is not None else None
@@ -180,12 +181,20 @@ def _state_in(path: Path) -> Any:
     return entry["state"]
 
 
-def _excluding(datasets: list["Dataset"], files: Iterable[Path]) -> Iterator["Dataset"]:
-    """Each list is tried on each dataset. The state's digests tell which views the run used."""
+def _excluding(datasets: list["Dataset"], files: Iterable[Path]) -> list["Dataset"]:
+    """Each list is tried on each dataset, alone and with the lists before it.
+
+    The state's digests tell which of these views the run used.
+    """
+    views, so_far = list["Dataset"](), list[str]()
     for file in files:
         content = file.read_bytes()
         ids = content.decode(json.detect_encoding(content), "replace").split()
-        yield from _fitting(datasets, file, methodcaller("exclude", ids))
+        views += _fitting(datasets, file, methodcaller("exclude", ids))
+        if so_far:
+            views += _fitting(datasets, file, methodcaller("exclude", so_far + ids))
+        so_far += ids
+    return views
 
 
 def _selecting(datasets: list["Dataset"], files: Iterable[Path]) -> Iterator["Dataset"]:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from shardfmt import Budget, Mix, Pack, Pad
+from shardfmt import Budget, Mix, Pack, Pad, UsageError
 from shardfmt.batch.trace import trace_of
 from shardfmt.plan import relayout
 from tests.batch.steering import SAMPLE, SOURCE, Job, numbered, tokens_in, tokens_of
@@ -217,3 +217,15 @@ def test_the_state_is_small_after_100_changes(tmp_path):
         (job.load(state, views[-4:]) if state else job).skip(dice.randint(40, 50))
         state = job.state()
     assert len(json.dumps(state)) < 20_000
+
+
+def test_the_same_exclusion_after_an_append_needs_no_earlier_view(tmp_path):
+    data = numbered(tmp_path, 0, [3] * 20)
+    bad = [data[3]["__id__"]]
+    first = Job(data.exclude(bad), batch_size=2)
+    steps = first.run(4)
+    grown = numbered(tmp_path, 0, [3] * 10)
+    steps += Job(grown.exclude(bad), batch_size=2).load(first.state()).run()
+    assert sorted(tokens_in(steps)) == sorted(tokens_of(grown.exclude(bad)))
+    with pytest.raises(UsageError, match="earlier="):
+        Job(grown.exclude([data[4]["__id__"]]), batch_size=2).load(first.state())

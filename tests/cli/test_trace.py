@@ -94,3 +94,15 @@ def test_a_file_of_the_wrong_kind_is_named(data, tmp_path):
     }.items():
         with pytest.raises(UsageError, match=message):
             trace(path, tmp_path / "data", "--step", 0, *options)
+
+
+def test_a_selection_and_several_lists_of_ids_combine(data, tmp_path):
+    np.save(tmp_path / "kept.npy", kept := np.arange(1, len(data)))
+    options, view = ["--select", tmp_path / "kept.npy"], data.select(kept)
+    for number in (1, 2):
+        (tmp_path / f"{number}.txt").write_text(data[number]["__id__"])
+        options += ["--exclude", tmp_path / f"{number}.txt"]
+        view = view.exclude([data[number]["__id__"]])
+    batch = next(iter(run := loader(view, batch_size=2)))
+    found = pieces(saved(run, tmp_path / "state.json"), tmp_path / "data", "--step", 0, *options)
+    assert [each["index"] for each in found] == batch["__index__"].tolist() == [3, 4]
