@@ -92,4 +92,7 @@ def _root_of(mesh: DeviceMesh) -> DeviceMesh:
     """The mesh that this one was sliced, flattened or split from. torch has no public call."""
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh()
-    return device_mesh._mesh_resources.get_root_mesh(mesh)
+    meshes: Any = device_mesh._mesh_resources
+    # torch 2.4 only slices meshes, so there the parent is the root.
+    find = getattr(meshes, "get_root_mesh", None) or meshes.get_parent_mesh
+    return find(mesh) or mesh
