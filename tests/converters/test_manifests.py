@@ -89,13 +89,52 @@ def test_a_wrongly_named_field_gets_the_advice_that_fits(tmp_path, record, optio
         shardfmt.convert(path, tmp_path / "out", tokenizer="bytes", workers=1, **options)
 
 
-@pytest.mark.parametrize("other", ["", "label"])
-def test_two_fields_that_could_both_be_the_ids_are_refused(tmp_path, other):
+def paths_of(table):
+    return [row["image"]["path"] for row in read(table, format="media")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",image_id,text\n0,1,one\n1,0,zero\n",
+        "label,imageId\n0,1\n1,0\n",
+        "id,file_name\n0,1\n1,0\n",
+        "id,image_id\n1,1\n0,0\n",
+        '{"label": "0", "id": 1}\n{"label": "1", "id": 0}\n',
+        '{"id": "0", "file_name": 1}\n{"id": "1", "file_name": 0}\n',
+    ],
+)
+def test_labels_and_row_numbers_are_not_taken_for_ids(tmp_path, text):
     tree(tmp_path, ["images/0.png", "images/1.png"])
-    table = saved(tmp_path / "rows.csv", f"{other},image_id,text\n0,1,one\n1,0,zero\n")
-    with pytest.raises(InputError, match=r"'image_id' could name the files.*to 'file_name'"):
+    table = saved(tmp_path / ("rows.jsonl" if text.startswith("{") else "rows.csv"), text)
+    assert paths_of(table) == ["1.png", "0.png"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,image_id\n0,1\n1,0\n",
+        "label,id\n0,1.0\n1,0.0\n",
+        ",id\n0,0001\n1,0000\n",
+        "class_id,image_id\n0,1.0\n1,0.0\n",
+        "label,picture\n0,1\n1,0\n",
+    ],
+)
+def test_numbers_that_may_fit_the_files_by_chance_are_refused(tmp_path, text):
+    tree(tmp_path, ["images/0.png", "images/1.png"])
+    with pytest.raises(InputError, match=r"not clear which of the fields.*'file_name'"):
+        paths_of(saved(tmp_path / "rows.csv", text))
+
+
+def test_a_manifest_of_paths_does_not_lose_its_first_row_as_a_header(tmp_path):
+    tree(tmp_path, ["a.jpg", "b.jpg", "c.jpg"])
+    table = saved(tmp_path / "rows.csv", "a.jpg,a photo\nb.jpg,another one\nc.jpg,a third\n")
+    with pytest.raises(InputError, match="header"):
         read(table, format="media")
-    saved(table, table.read_text().replace("image_id", "file_name"))
-    assert [row["image"]["path"] for row in read(table, format="media")] == ["1.png", "0.png"]
-    saved(table, "id,same,text\n1,1,one\n0,0,zero\n")
-    assert [row["image"]["path"] for row in read(table, format="media")] == ["1.png", "0.png"]
+
+
+def test_durations_in_a_csv_file_become_numbers_and_blank_ones_are_measured(tmp_path):
+    saved(tmp_path / "a.wav", wav(0.5))
+    for cell, seconds in {"": 0.5, "2": 2.0}.items():
+        table = saved(tmp_path / "a.csv", f"file_name,duration\na.wav,0.25\na.wav,{cell}\n")
+        assert [row["duration"] for row in read(table, format="media")] == [0.25, seconds]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from shardfmt.storage.ahead import map_ahead
 DURATION = "duration"
 
 _CHUNK_SIZE = 2**22
+_NUMBER = re.compile(r"\s*\d+(\.\d*)?\s*")
 _EMPTY = Finding("that cannot be decoded, being empty", "Get a whole copy.", "file")
 _POINTER = Finding("holding a Git LFS pointer in place of the data", "Run `git lfs pull`.", "file")
 _UNTIMED = Finding(
@@ -109,8 +111,8 @@ class _Embedded:
                 self.values[field.column] = files
             else:
                 self.values[field.column] = files[0] if files else None
-            if field.is_timed and record.get(DURATION) is not None:
-                self.values[DURATION] = record[DURATION]
+            if field.is_timed and (given := _given_duration(record)) is not None:
+                self.values[DURATION] = given
             elif field.is_timed:
                 self.values[DURATION] = duration_of(files[0]["bytes"]) if files else None
                 if files and self.values[DURATION] is None:
@@ -126,6 +128,19 @@ class _Embedded:
         if not data or data.startswith(b"version https://git-lfs"):
             self.findings.append(_POINTER if data else _EMPTY)
         return {"bytes": data, "path": as_text(path)}
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def _given_duration(record: Record) -> Any:
+    """A CSV file has it as text, which could not share a column with measured ones."""
+    if not isinstance(given := record.get(DURATION), str):
+        return given
+    if given and not is_number(given):
+        raise RecordError(f"{DURATION!r} is {given!r:.60}. Give it in seconds, or leave it empty.")
+    return float(given) if given else None
 
 
 def _read(place: Located) -> bytes:

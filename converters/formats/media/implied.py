@@ -13,7 +13,7 @@ ID_ENDINGS = (
 
 def with_ending(ending: str, value: Any) -> Any:
     """The path for an id. A value of another type is left to be refused."""
-    return value + ending if value and isinstance(value, str) else value
+    return f"{value}{ending}" if type(value) in (str, int) and value != "" else value
 
 
 def images_in_chat(turns: Any) -> list[str] | None:

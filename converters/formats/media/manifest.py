@@ -11,7 +11,13 @@ from posixpath import basename
 
 import numpy as np
 
-from shardfmt.converters.formats.media.embed import DURATION, FileField, embedded, records_of
+from shardfmt.converters.formats.media.embed import (
+    DURATION,
+    FileField,
+    embedded,
+    is_number,
+    records_of,
+)
 from shardfmt.converters.formats.media.implied import ID_ENDINGS, images_in_chat, with_ending
 from shardfmt.converters.formats.media.kinds import kind_of
 from shardfmt.converters.formats.media.paths import URL, Finder, Located, Paths
@@ -29,6 +35,9 @@ _STRETCH_SIZE = 2**20
 _HUGGING_FACES = re.compile(r"(.+_)?file_names?")
 _NEMOS = re.compile(r".+_filepath")
 _PATH_WORD = re.compile(r"(^|_)(file_?name|file_?path|path|file)s?\Z", re.IGNORECASE)
+_ID_WORD = re.compile(
+    r"(?i:(^|[_ ])(id|key|name|file_?name|file|image|img|audio|clip|utt))\Z|[a-z]I[dD]\Z"
+)
 _USUAL_FOLDERS = ("clips", "images", "audio", "wavs")
 _TRIED_PATHS = 20
 _TRIED_IDS = 3
@@ -147,9 +156,11 @@ class _Texts:
     """How many records have any value there."""
 
     def add(self, value: object) -> None:
-        self.filled += value is not None
+        self.filled += bool(value) if isinstance(value, str) else value is not None
         self.has_lists |= isinstance(value, list)
         for text in value if isinstance(value, list) else [value]:
+            if type(text) is int and len(self.first) < _TRIED_PATHS:  # It may be an id.
+                self.first.append(str(text))
             if not isinstance(text, str | None):
                 return
             if text:
@@ -184,15 +195,19 @@ def _file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) 
     stem = basename(name).partition(".")[0] or "."
     folders = [folder, *map(folder.child, (stem, f"{stem}_images", *_USUAL_FOLDERS))]
     found = {key: _paths_that_exist(key, seen[key].first, folders, finder) for key in keys}
+    for key, paths in found.items():
+        if paths and kind_of(key) and _exists(finder, paths, key):
+            raise _no_header(name, key)
     duration = seen.get(DURATION, _Texts())
-    needs_durations = duration.filled < rows and not duration.kinds
+    are_stored_as_numbers = duration.filled == rows and not duration.kinds
+    needs_durations = not are_stored_as_numbers and all(map(is_number, duration.first))
     if any(found.values()):  # Another field may only say what a file was once called.
         keys = [key for key in keys if found[key] or key in marked]
     elif not keys and len(in_chats) == 1 and not {IMAGES, "image"} & {*seen}:
         ((key, texts),) = in_chats.items()
         paths = _paths_that_exist(key, texts.first, folders, finder) or _paths_in(folder, key)
         return [FileField(key, IMAGES, paths.locate, is_list=True, implies=images_in_chat)]
-    elif ids := _field_of_ids(name, seen, keys or list(seen), folders, finder):
+    elif ids := _field_of_ids(name, seen, keys or marked or list(seen), folders, finder):
         return [replace(ids, is_timed=ids.is_timed and needs_durations)]
     elif seen and not keys:
         raise NamesNoFiles(
@@ -217,35 +232,54 @@ def _field_of_ids(
 ) -> FileField | None:
     """The one of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
 
-    def exists(paths: Paths, text: str) -> bool:
-        with suppress(RecordError):
-            return finder.find(paths.locate(text)) is not None
-        return False
-
     found: dict[str, tuple[Paths, str]] = {}
     for key in (key for key in keys if not seen[key].has_lists and not seen[key].kind):
         for folder, ending in product(folders, ID_ENDINGS):
             paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
-            if 2 * sum(exists(paths, each + ending) for each in ids) >= max(1, len(ids)):
+            if 2 * sum(_exists(finder, paths, each + ending) for each in ids) >= max(1, len(ids)):
                 found[key] = paths, ending
                 break
+    for key, (paths, ending) in found.items():
+        if _exists(finder, paths, key + ending):
+            raise _no_header(name, key + ending)
     if not found:
         return None
-    key, (paths, ending) = next(iter(found.items()))
-    if exists(paths, key + ending):
-        raise InputError(
-            f"{name} seems to have no header, since its first row names the file "
-            f"{key + ending!r}. Name its columns with --column-names A,B,... (column_names=)."
-        )
-    if any(seen[other].first != seen[key].first for other in found):
-        raise InputError(
-            f"In {name}, each of the fields {quoted(found)} could name the files, as in "
-            f"{seen[key].first[0] + ending!r}. Rename the one that does to 'file_name'."
-        )
+    key = _only_ids(name, seen, keys, list(found))
+    paths, ending = found[key]
     kind = kind_of(ending) or "file"
     column = key if kind in seen else kind
     path_of = functools.partial(with_ending, ending)
     return FileField(key, column, paths.locate, is_timed=kind == "audio", implies=path_of)
+
+
+def _only_ids(name: str, seen: dict[str, _Texts], keys: list[str], fitting: list[str]) -> str:
+    """The field of ids among those of `keys` that fit the files' names. It raises if in doubt.
+
+    Labels and row numbers fit numbered files by chance, so numbers need the name of an id too.
+    """
+    named = [key for key in keys if _ID_WORD.search(key) and not seen[key].has_lists]
+    texts = [key for key in fitting if not all(map(is_number, seen[key].first))]
+    likely = texts or named
+    if len({tuple(seen[key].first) for key in likely}) == 1 and likely[0] in fitting:
+        return likely[0]
+    raise InputError(
+        f"In {name}, it is not clear which of the fields {quoted(dict.fromkeys(likely + fitting))} "
+        "names the files. Call that one 'file_name', and give it the files' names as they are "
+        "spelt, with or without the ending."
+    )
+
+
+def _exists(finder: Finder, paths: Paths, text: str) -> bool:
+    with suppress(RecordError):
+        return finder.find(paths.locate(text)) is not None
+    return False
+
+
+def _no_header(name: str, file: str) -> InputError:
+    return InputError(
+        f"{name} seems to have no header, since its first row names the file {file!r}. Name its "
+        "columns with --column-names A,B,... (column_names=)."
+    )
 
 
 def _paths_in(folder: Store, key: str) -> Paths:
