@@ -11,7 +11,8 @@ from shardfmt.converters.formats.arrow.table import batch_chunks
 from shardfmt.converters.options import Options
 from shardfmt.converters.source import Chunk, Piece, Source, even_ranges
 from shardfmt.errors import UsageError
-from shardfmt.format import history
+from shardfmt.format import class_labels, history
+from shardfmt.format.class_labels import ClassLabels
 from shardfmt.format.combine import common_declared, common_made_with, common_tokenizer
 from shardfmt.format.manifest import Declared, Tokenizer
 from shardfmt.format.token_columns import mask_of
@@ -27,6 +28,10 @@ class StoredSource:
 
     reader: Reader
     rows: range
+
+    @property
+    def class_labels(self) -> ClassLabels:
+        return class_labels.of(self.reader.manifest)
 
     @property
     def name(self) -> str:
@@ -81,7 +86,7 @@ class Inherited:
     def of(cls, sources: Sequence[Source]) -> "Inherited":
         """Gather it from the sources. Raises `UsageError` if their tokens do not go together."""
         manifests = {s.name: s.reader.manifest for s in sources if isinstance(s, StoredSource)}
-        made_with = common_made_with(manifests)
+        made_with = common_made_with(list(manifests.values()))
         made_with.pop(history.KEY, None)
         return cls(common_tokenizer(manifests), common_declared(manifests), made_with)
 

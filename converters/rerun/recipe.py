@@ -90,15 +90,15 @@ class Recipe:
             own_paths=tuple(sorted(own_paths)),
         )
 
-    def made_with(self) -> dict[str, Any]:
-        """What a manifest notes for the dataset's readers."""
+    def made_with(self, mapped: set[str]) -> dict[str, Any]:
+        """What a manifest notes for its readers. `map` has changed the `mapped` columns."""
         tokenizing = self.tokenizing.made_with if self.tokenizing else {}
         labels = {
             f"{source.name} (source {number})": getattr(source, "class_labels", {})
             for number, source in enumerate(self._sources, 1)
         }
         ids = {"id_fields": self._settings.get("id_fields")}
-        return tokenizing | ids | class_labels.note(labels)
+        return tokenizing | ids | class_labels.note(labels, mapped)
 
     def differences(self, made: Conversion, when: float | None) -> list[str]:
         """The settings that differ from those of a conversion committed at the time `when`."""

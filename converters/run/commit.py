@@ -66,7 +66,7 @@ class Commit:
         with self._folder.open(self._bad_rows[0]) as file:
             return "{place}: {reason}".format_map(json.loads(file.readline()))
 
-    def finish(self, recipe: Recipe, call: Conversion) -> Conversion:
+    def finish(self, recipe: Recipe, call: Conversion, mapped: set[str]) -> Conversion:
         """Publish the manifest, and return `call` as this dataset's manifest records it."""
         dropped = {reason: self.tally.times(DROPS[reason]) for reason in sorted(DROPS)}
         made = msgspec.structs.replace(
@@ -83,7 +83,7 @@ class Commit:
         tokenizer, declared = recipe.inherited.tokens(kind.names, *recipe.declared_tokens)
         if recipe.tokenizing:
             tokenizer, declared = recipe.tokenizing.tokenizer, None
-        own = {name: value for name, value in recipe.made_with().items() if value is not None}
+        own = {key: value for key, value in recipe.made_with(mapped).items() if value is not None}
         made_with = recipe.inherited.made_with | own | {history.KEY: msgspec.to_builtins([made])}
         self._output.finish(kind, made_with, tokenizer, self._logical, declared)
         return made

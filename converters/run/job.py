@@ -29,7 +29,7 @@ from shardfmt.converters.run.units import Unit, cut_units
 from shardfmt.converters.source import Inputs
 from shardfmt.converters.tokens.tokenize import check_token_options
 from shardfmt.errors import DeniedError, InputError, ShardfmtError, StorageError, UsageError
-from shardfmt.format import class_labels, pending, types
+from shardfmt.format import pending, types
 from shardfmt.format.manifest import manifest_file
 from shardfmt.format.token_columns import field_of
 from shardfmt.format.types import ID
@@ -180,19 +180,20 @@ class Job:
         for split, sources in self._inputs.items():
             store = self._destinations[split].store
             if (base := newest_manifest(store)[1]) is not None:
-                check_append(sources, class_labels.of(base), store.location)
+                check_append(sources, base, store.location)
 
     def _commit(
         self, leases: TaskLeases, units: dict[str, Unit], outputs: dict[str, Output | None]
     ) -> list[str]:
         commits = {split: Commit(out, leases.folder) for split, out in outputs.items() if out}
-        content, columns = xxhash.xxh3_128(), set[str]()
+        content, columns, mapped = xxhash.xxh3_128(), set[str](), set[str]()
         tokenizing, token_types = self._recipe.tokenizing, _TokenTypes()
         read = functools.partial(read_result, leases.folder)
         results = map_ahead(read, list(units), leases.folder.is_remote)
         for result, unit in zip(results, units.values(), strict=True):
             content.update(result.content)
             columns |= result.columns
+            mapped |= result.mapped
             for split in result.contributions.keys() & commits.keys():
                 commits[split].add(result.contributions[split], unit)
                 if tokenizing and len(tokenizing.columns) > 1:
@@ -211,7 +212,7 @@ class Job:
                         f"Shards of finished units have gone from {destination.store.location}, "
                         "perhaps through gc.\nRun the conversion again."
                     )
-                destination.made = commit.finish(self._recipe, call)
+                destination.made = commit.finish(self._recipe, call, mapped)
         leases.clear()
         return cautions
 

@@ -67,6 +67,8 @@ class Result(msgspec.Struct):
     """The digests of the unit's stretches of the input files."""
     columns: set[str]
     """Those that its records had before any were selected."""
+    mapped: set[str] = set()
+    """Those in which `map` has changed a value."""
     cuts: list[int] = []
     """Between each two lie the records that it left to one slice."""
     piece_lengths: list[int] = []

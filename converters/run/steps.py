@@ -74,6 +74,8 @@ class Steps:
         """The rows that were set aside."""
         self.columns: set[str] = set()
         """Those that there were to select from, or to give a type."""
+        self.mapped: set[str] = set()
+        """The columns in which `map` has changed a value."""
         self._noted: dict[Finding, set[int]] = defaultdict(set)
         self._options, self._tokenizing, self._chunk = options, tokenizing, chunk
 
@@ -216,6 +218,8 @@ class Steps:
             # A column that came through unchanged keeps its type, such as float32.
             if fields[name].type != old[name].type and _same_values(old[name], fields[name]):
                 fields[name] = old[name]
+            elif not fields[name].equals(old[name]):
+                self.mapped.add(name)
         if self._options.id_fields is not None or ID not in fields or fields[ID].null_count:
             fields[ID] = old[ID]
         elif self._drops_reserved_names:

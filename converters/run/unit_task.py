@@ -60,6 +60,7 @@ class _UnitConversion:
         self._tally, self._bad_rows = self._sinks[unit.split].tally, _BadRows(setup.folder)
         self._growth = Growth(unit)
         self._columns: set[str] = set()
+        self._mapped: set[str] = set()
         self._piece_lengths: list[int] = []
         self._first = 0
         """The number of the current chunk's first record."""
@@ -80,7 +81,8 @@ class _UnitConversion:
             bad_rows = self._bad_rows.publish()
         contributions = {split: sink.contribution() for split, sink in self._sinks.items()}
         contributions[self._unit.split].bad_rows = bad_rows
-        result = Result(contributions, hash_stretches(self._unit.stretches), self._columns)
+        content = hash_stretches(self._unit.stretches)
+        result = Result(contributions, content, self._columns, self._mapped)
         if self._growth.calls_for_slices and self._stop is not None:
             result.cuts = self._growth.cuts(self._stop, self._first)
             result.piece_lengths = self._piece_lengths
@@ -131,6 +133,7 @@ class _UnitConversion:
                 self._stop = first + rows.stop
                 break
         self._columns |= steps.columns
+        self._mapped |= steps.mapped
         self._set_aside(steps.bad[row] for row in sorted(steps.bad))
         for finding, found in steps.findings().items():
             self._tally.add(finding, len(found), functools.partial(example, min(found)))

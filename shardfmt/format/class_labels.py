@@ -1,14 +1,14 @@
 """The names behind columns of class numbers, and whether several datasets agree on them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 
 import msgspec
 
 from shardfmt.format.manifest import Manifest
 
-_KEY = "class_labels"
+KEY = "class_labels"
 """Their place in a manifest's `made_with`."""
 
 ClassLabels = Mapping[str, list[str]]
@@ -17,7 +17,7 @@ ClassLabels = Mapping[str, list[str]]
 
 def of(manifest: Manifest) -> ClassLabels:
     with suppress(msgspec.ValidationError):
-        return msgspec.convert(manifest.made_with.get(_KEY), dict[str, list[str]])
+        return msgspec.convert(manifest.made_with.get(KEY), dict[str, list[str]])
     return {}
 
 
@@ -47,9 +47,14 @@ def common(by_place: Mapping[str, ClassLabels]) -> tuple[ClassLabels, dict[str, 
     return {c: names for c, (_, names) in longest.items() if c not in cautions}, cautions
 
 
-def note(by_place: Mapping[str, ClassLabels]) -> dict[str, ClassLabels]:
-    """What a manifest notes of the classes of all these together. It gives the warnings."""
-    labels, cautions = common(by_place)
+def note(by_place: Mapping[str, ClassLabels], unknown: Container[str]) -> dict[str, ClassLabels]:
+    """What a manifest notes of the classes of all these together. It gives the warnings.
+
+    The `unknown` columns also hold numbers whose meaning nobody has stated, and get no names.
+    """
+    labels, cautions = common(
+        {at: {c: own[c] for c in own if c not in unknown} for at, own in by_place.items()}
+    )
     for caution in cautions.values():
         warnings.warn(caution, stacklevel=2)
-    return {_KEY: labels} if labels else {}
+    return {KEY: labels} if labels else {}

@@ -39,7 +39,7 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
         schema=encoded,
         tokenizer=common_tokenizer(manifests),
         declared=common_declared(manifests),
-        made_with=common_made_with(manifests),
+        made_with=common_made_with(pieces) | _note_of_classes(filled or manifests),
         lists={name: _list_column(name, pieces) for name in lists},
         runs=[name for piece in pieces for name in piece.runs],
         blocks=[file for piece in pieces for file in piece.blocks],
@@ -87,12 +87,22 @@ def logical_schema(kind: pa.StructType, shards: list[Shard]) -> pa.Schema:
     return pa.schema(field for field in joint if field.name != types.ID)
 
 
-def common_made_with(manifests: Mapping[str, Manifest]) -> dict[str, Any]:
-    """The notes on which they all agree. It warns if they number their classes differently."""
-    pieces = list(manifests.values())
+def common_made_with(pieces: list[Manifest]) -> dict[str, Any]:
+    """The notes on which they all agree, but for the names of classes."""
     first = pieces[0].made_with if pieces else {}
     agreed = {k: v for k, v in first.items() if all(p.made_with.get(k) == v for p in pieces)}
-    return agreed | class_labels.note({p: class_labels.of(each) for p, each in manifests.items()})
+    return {key: value for key, value in agreed.items() if key != class_labels.KEY}
+
+
+def _note_of_classes(manifests: Mapping[str, Manifest]) -> dict[str, Any]:
+    labels = {place: class_labels.of(each) for place, each in manifests.items()}
+    unnamed = {
+        name
+        for place, each in manifests.items()
+        for name in decode_schema(each.schema).names
+        if name not in labels[place]
+    }
+    return class_labels.note(labels, unnamed)
 
 
 def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:

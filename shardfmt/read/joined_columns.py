@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from shardfmt.format import class_labels
 from shardfmt.format.arrays import Array, Ints, offsets_of
 from shardfmt.format.checksums import digest
 from shardfmt.format.combine import common_declared, common_tokenizer
@@ -64,7 +65,10 @@ class JoinedColumns:
         }
 
     def manifest_led_by(self, leader: Reader) -> Manifest:
-        return replace(leader.manifest, **self._fields)
+        first, second = (class_labels.of(each.manifest) for each in (self._first, self._second))
+        classes = {**first, **{name: second[name] for name in self.added if name in second}}
+        notes = leader.manifest.made_with | ({class_labels.KEY: classes} if classes else {})
+        return replace(leader.manifest, made_with=notes, **self._fields)
 
     def lengths(self, column: str, rows: range) -> Array:
         """The lengths of a column's lists in some stored samples."""

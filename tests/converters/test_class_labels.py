@@ -7,7 +7,7 @@ import shardfmt
 from shardfmt import InputError
 from shardfmt.format import class_labels
 from tests.converters.test_media import tree
-from tests.support import contents, loader
+from tests.support import contents, loader, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 CLASH = r"'label' numbers its classes in two ways: 0 is 'cat' in .*, but 'dog' in"
@@ -65,3 +65,20 @@ def test_the_only_folder_of_an_unsorted_split_is_no_class(tmp_path):
     labels = {split: [sample.get("label") for sample in data] for split, data in found.items()}
     assert labels == {"train": [0, 1], "validation": [None]}
     assert names(found["train"]) == ["n1", "n2"]
+
+
+def test_a_map_that_changes_the_numbers_drops_the_names_and_others_keep_them(tmp_path):
+    kept = convert(tmp_path, "old", ["cat", "dog"], map=lambda r: {**r, "size": 1})
+    assert names(kept) == ["cat", "dog"]
+    moved = {"map": lambda r: {**r, "label": r["label"] + 1}, "append": True}
+    data = convert(tmp_path, "new", ["dog", "emu"], **moved)
+    assert data.column("label").tolist() == [0, 1, 1, 2] and names(data) is None
+    with pytest.raises(InputError, match="whose classes are not named"):
+        convert(tmp_path, "more", ["cat", "dog"], append=True)
+
+
+def test_a_join_keeps_the_names_of_either_side(tmp_path):
+    data = convert(tmp_path, "old", ["cat", "dog"])
+    scores = write(tmp_path / "scores", [{"__id__": each["__id__"], "score": 1} for each in data])
+    for number, view in enumerate([data.join(scores), scores.join(data)]):
+        assert names(shardfmt.convert(view, tmp_path / str(number), workers=1)) == ["cat", "dog"]

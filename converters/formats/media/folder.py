@@ -19,8 +19,9 @@ from shardfmt.converters.formats.media.paths import Located, as_text
 from shardfmt.converters.formats.records import Record, not_utf8
 from shardfmt.converters.source import Chunk, File, Piece, Source
 from shardfmt.errors import InputError, RecordError
-from shardfmt.format.class_labels import ClassLabels, first_difference
+from shardfmt.format import class_labels
 from shardfmt.format.from_python import from_records
+from shardfmt.format.manifest import Manifest, decode_schema
 from shardfmt.options import quoted
 from shardfmt.storage.store import Store
 from shardfmt.wording import counted
@@ -163,20 +164,24 @@ def with_labels(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
     return {split: list(map(labelled, sources)) for split, sources in splits.items()}
 
 
-def check_append(sources: Sequence[Source], known: ClassLabels, location: str) -> None:
-    """Refuse media whose classes would not get the numbers that they have in a dataset."""
-    theirs = known.get(LABEL, [])
+def check_append(sources: Sequence[Source], base: Manifest, location: str) -> None:
+    """Refuse media whose classes might not get the numbers that they have in a dataset."""
+    if LABEL not in decode_schema(base.schema).names:
+        return
+    theirs = class_labels.of(base).get(LABEL)
     for source in (each for each in sources if isinstance(each, MediaFolder)):
         ours = source.class_labels.get(LABEL)
         folders = {basename(dirname(f"{source.name}/{name}")) for name in source.names}
-        # Files of a single class get no label.
-        loses_label = ours is None and not folders.isdisjoint(theirs)
-        if loses_label or first_difference(ours or [], theirs) is not None:
+        if ours is None:  # Files of a single class get no label.
+            fits = folders.isdisjoint(theirs or ())
+        else:
+            fits = theirs is not None and class_labels.first_difference(ours, theirs) is None
+        if not fits:
             raise InputError(
-                f"The classes of {source.name}, {quoted(ours or sorted(folders), 5)}, would not "
+                f"The classes of {source.name}, {quoted(ours or sorted(folders), 5)}, might not "
                 f"get the numbers that they have in {location}, whose classes are "
-                f"{quoted(theirs, 5)}.\nConvert the old and the new folders in one call, or set "
-                f"{LABEL!r} yourself with --map (map=)."
+                f"{quoted(theirs, 5) if theirs else 'not named'}.\nConvert the old and the new "
+                f"folders in one call, or set {LABEL!r} yourself with --map (map=)."
             )
 
 
