@@ -95,6 +95,11 @@ class Cursor:
         return self.start
 
     @property
+    def gave_last_batch(self) -> bool:
+        """Whether the batch that was delivered last was the last of its pass."""
+        return any(each.done == each.share.deal.steps for each in self._passes[-1:])
+
+    @property
     def latest_epoch(self) -> int:
         """The epoch as it was set last, in this process or in the one that started it."""
         return self._shared_epoch.value

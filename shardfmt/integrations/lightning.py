@@ -1,11 +1,13 @@
 """`LightningCallback`: the way into Lightning's Trainer.
 
 Lightning saves and loads a `StreamingDataLoader`'s state by itself, but goes by counts of its own,
-which are wrong in three cases. The callback corrects them:
+which are wrong in four cases. The callback corrects them:
 
 - A run that stops in mid-epoch, as by `max_steps`, counts that epoch as finished.
 - On another number of processes, the batches done and the batches left no longer make an epoch.
 - Batches whose gradients have only been accumulated count as done, though no checkpoint holds them.
+- After a skip, or at the end of a run by steps, the last batch comes before Lightning expects it,
+  so the optimiser would not step on it.
 
 To Lightning, a run by steps is one epoch that is never finished, since it may be made longer.
 """
@@ -56,8 +58,8 @@ class ResumingCallback(_Callback):
     """Makes every checkpoint resume at the first batch that has not reached the weights."""
 
     def __init__(self) -> None:
-        self._stepped: tuple[dict[str, Any], int] | None = None
-        """The loader's state after the last optimiser step, and the epoch's batches until then."""
+        self._stepped: tuple[dict[str, Any], int, int] | None = None
+        """After the last optimiser step: the loader's state, the epoch's batches, and the run's."""
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if loop := checkpoint.get("loops", {}).get("fit_loop"):
@@ -75,9 +77,7 @@ class ResumingCallback(_Callback):
         progress, done = loop.epoch_loop.batch_progress, 0
         if loop.restarting and progress.current.ready:
             done = _batches_done(trainer, loader, progress)
-            shift = done - progress.current.ready
-            for stage in _STAGES:  # How they differ tells Lightning at which hook it was saved.
-                setattr(progress.current, stage, getattr(progress.current, stage) + shift)
+            _count_as_ready(progress, done)
         self._note_step(trainer, done)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -96,6 +96,16 @@ class ResumingCallback(_Callback):
         for loader in filter(_goes_by_steps, _flattened(trainer.val_dataloaders)):
             loader._cursor.load(Position())
 
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader, loop = _training_loader(trainer), trainer.fit_loop
+        # A step that takes `dataloader_iter` has not fetched its batch yet.
+        is_fetched = type(loop._data_fetcher).__name__ != "_DataLoaderIterDataFetcher"
+        if loader is not None and is_fetched and loader._cursor.gave_last_batch:
+            _count_as_ready(loop.epoch_loop.batch_progress, int(trainer.num_training_batches))
+            loop.epoch_loop.batch_progress.is_last_batch = True
+
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -108,9 +118,9 @@ class ResumingCallback(_Callback):
         ready, processed = batches["current"]["ready"], batches["current"]["processed"]
         is_settled = ready == processed and _ends_step(trainer, ready)
         if self._stepped and (not is_settled or _is_over(_training_loader(trainer))):
-            state, done = self._stepped
+            state, done, total = self._stepped
             loop["state_dict"]["combined_loader"] = [state]
-            batches["total"] = dict.fromkeys(_STAGES, batches["total"]["ready"] - (ready - done))
+            batches["total"] = dict.fromkeys(_STAGES, total)
             batches["current"] = dict.fromkeys(_STAGES, done)
             batches["is_last_batch"] = False
             _reopen(loop["epoch_progress"])
@@ -129,7 +139,8 @@ class ResumingCallback(_Callback):
 
     def _note_step(self, trainer: Any, batches: int) -> None:
         loader = _training_loader(trainer)
-        self._stepped = None if loader is None else (loader.state_dict(), batches)
+        total = trainer.fit_loop.epoch_loop.batch_progress.total.ready
+        self._stepped = None if loader is None else (loader.state_dict(), batches, total)
 
 
 class LightningCallback(ResumingCallback):
@@ -220,15 +231,22 @@ def _reopen(epochs: dict[str, dict[str, int]]) -> None:
         counts.update(ready=begun, processed=begun - 1, completed=begun - 1)
 
 
+def _count_as_ready(progress: Any, batches: int) -> None:
+    """Move Lightning's counts of the epoch's batches. How they differ tells it the latest hook."""
+    shift = batches - progress.current.ready
+    for stage in _STAGES:
+        setattr(progress.current, stage, getattr(progress.current, stage) + shift)
+
+
 def _batches_done(trainer: Any, loader: BatchLoader, progress: Any) -> int:
-    """The count from which Lightning reaches the epoch's end with the loader's last batch."""
+    """The count that leaves Lightning room for the batches left, and starts an optimiser step."""
     whole = int(trainer.num_training_batches)
-    if progress.is_last_batch:
-        return whole
     left = loader._dataset._share(loader._cursor.start).deal.steps
+    if progress.is_last_batch or not left:
+        return whole
     if whole < len(loader):  # limit_train_batches
         left = min(left, max(1, whole - progress.current.ready))
-    return whole - left
+    return whole - left - (whole - left) % int(trainer.accumulate_grad_batches)
 
 
 def _goes_by_steps(loader: Any) -> TypeGuard[BatchLoader]:

@@ -192,3 +192,57 @@ def check_the_learning_rate_finder_works(folder):
     options = {"num_training": 4, "update_attr": False, "early_stop_threshold": None}
     found = Tuner(trainer).lr_find(module, StreamingDataLoader(data), **options)
     assert len(found.results["lr"]) == 4
+
+
+class Accumulating(Counting):
+    """It notes the batches in each optimiser step, and its validations."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.pending, self.validations = [], 0, 0
+
+    def training_step(self, batch):
+        self.pending += 1
+        return super().training_step(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.steps, self.pending = [*self.steps, self.pending], 0
+
+    def on_validation_end(self):
+        self.validations += not self.trainer.sanity_checking
+
+
+def accumulate(folder, *callbacks, checkpoint=None, batch_size=1, steps=None, **options):
+    data = dataset(folder, layout=None, batch_size=batch_size, steps=steps)
+    options |= {"devices": 1, "strategy": "auto", "accumulate_grad_batches": 4}
+    trainer = lightning_trainer(LightningCallback(), *callbacks, **options)
+    trainer.fit(module := Accumulating(), StreamingDataLoader(data), [0], ckpt_path=checkpoint)
+    return module
+
+
+def whole_steps(batches):
+    return [4] * (batches // 4) + [batches % 4] * bool(batches % 4)
+
+
+def check_the_last_batch_is_stepped_on_and_validated_after_a_skip_and_a_resume(folder):
+    skip = AfterBatch(4, lambda trainer: trainer.train_dataloader.skip(1))
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = accumulate(folder, skip, saver)
+    assert whole.steps == whole_steps(common.SAMPLES - 1) + whole_steps(common.SAMPLES)
+    assert whole.validations == 2
+    resumed = accumulate(folder, checkpoint=folder / "step=2.ckpt")
+    assert (resumed.steps, resumed.validations) == (whole.steps[2:], 2)
+    assert torch.equal(resumed.counts, whole.counts)
+
+
+def check_a_run_by_steps_that_ends_within_a_short_epoch_is_stepped_on(folder):
+    assert accumulate(folder, steps=15, limit_train_batches=8).steps == [4, 4, 4, 3]
+
+
+def check_a_resume_with_another_batch_size_starts_with_a_whole_step(folder):
+    saver = ModelCheckpoint(folder, save_last=True)
+    accumulate(folder, saver, max_steps=1)
+    for size in (2, 3):
+        resumed = accumulate(folder, checkpoint=folder / "last.ckpt", batch_size=size, max_epochs=1)
+        assert resumed.steps == whole_steps(-(-(common.SAMPLES - 4) // size))
+        assert resumed.validations == 1
