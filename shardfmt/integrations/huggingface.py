@@ -1,5 +1,6 @@
 """`TrainerMixin`: the way into Hugging Face's Trainer, and into TRL's trainers."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -126,6 +127,13 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, RankDataset):
             return super().get_test_dataloader(test_dataset)
+        blend = test_dataset._pipeline.blend
+        if blend.rules.reorders and not (blend.rules.shares_rows or blend.order.shuffle):
+            warnings.warn(
+                "A Budget and group_by_length sort the samples by length, so the predictions are "
+                "not in the dataset's order. To match them with it, predict without those.",
+                stacklevel=3,
+            )
         return self._streaming_loader(test_dataset, self.args.eval_batch_size, False)
 
     def num_examples(self, dataloader: Any) -> Any:

@@ -38,7 +38,8 @@ def check_the_mixin_predicts_each_sample_once_under_a_budget(folder):
     samples, model = records(label), bert(BertForSequenceClassification, num_labels=outputs)
     expected = [alone(model, sample) for sample in samples]
     trainer = Trainer(model, arguments(folder))
-    found = trainer.predict(dataset(folder, samples, **BUDGETED))
+    with pytest.warns(UserWarning, match="predictions are not in the dataset's order"):
+        found = trainer.predict(dataset(folder, samples, **BUDGETED | {"shuffle": False}))
     order = found.label_ids.argsort()
     assert np.allclose(found.label_ids[order], [sample["label"] for sample in samples])
     assert np.allclose(
