@@ -15,7 +15,7 @@ from shardfmt.converters.builder import Builder
 from shardfmt.converters.files.discover import find_sources
 from shardfmt.converters.formats.dataset import stored_source
 from shardfmt.converters.formats.generators import builder_splits
-from shardfmt.converters.formats.media.folder import with_labels
+from shardfmt.converters.formats.media.classes import with_labels
 from shardfmt.converters.options import Options
 from shardfmt.converters.source import Inputs, Source
 from shardfmt.errors import InputError, StorageError, UsageError

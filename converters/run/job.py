@@ -12,7 +12,7 @@ import xxhash
 
 from shardfmt import __version__
 from shardfmt.converters.files.inputs import WHOLE, find_inputs
-from shardfmt.converters.formats.media.folder import check_append
+from shardfmt.converters.formats.media.classes import check_append
 from shardfmt.converters.options import Options
 from shardfmt.converters.rerun.code_hash import state_of
 from shardfmt.converters.rerun.recipe import Recipe

@@ -1,50 +1,27 @@
 """Manifests: records of any format that name files, such as NeMo's or a `metadata.csv`."""
 
-import functools
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import pairwise, product
-from posixpath import basename
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from shardfmt.converters.formats.media.embed import (
-    DURATION,
     FileField,
     embedded,
-    is_number,
-    records_of,
 )
-from shardfmt.converters.formats.media.implied import ID_ENDINGS, images_in_chat, with_ending
-from shardfmt.converters.formats.media.kinds import kind_of
-from shardfmt.converters.formats.media.paths import URL, Finder, Located, Paths
+from shardfmt.converters.formats.media.fields import file_fields, records_in
+from shardfmt.converters.formats.media.paths import Finder
 from shardfmt.converters.formats.records import Record
 from shardfmt.converters.source import Chunk, File, Piece, Source
-from shardfmt.errors import InputError, RecordError
+from shardfmt.errors import RecordError
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Ints, offsets_of
-from shardfmt.format.token_columns import IMAGES
-from shardfmt.options import quoted
 from shardfmt.storage.store import Store
 
 # A piece reads its stretch of the manifest from the start, to find its own rows there.
 _STRETCH_SIZE = 2**20
-_HUGGING_FACES = re.compile(r"(.+_)?file_names?")
-_NEMOS = re.compile(r".+_filepath")
-_PATH_WORD = re.compile(r"(^|_)(file_?name|file_?path|path|file)s?\Z", re.IGNORECASE)
-_ID_WORD = re.compile(
-    r"(?i:(^|[_ ])(id|key|name|file_?name|file|image|img|audio|clip|utt))\Z|[a-z]I[dD]\Z"
-)
-_USUAL_FOLDERS = ("clips", "images", "audio", "wavs")
-_TRIED_PATHS = 20
-_TRIED_IDS = 3
-
-
-class NamesNoFiles(InputError):
-    """A file of records is no manifest."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +71,7 @@ class Manifest:
     def of(cls, records: Source, folder: Store, finder: Finder, skip_bad_rows: bool) -> "Manifest":
         """Reads the manifest twice: for the fields that hold paths, and for the files' sizes."""
         pieces = records.split(-(-records.size // _STRETCH_SIZE) or 1)
-        fields = _file_fields(records.name, pieces, folder, finder)
+        fields = file_fields(records.name, pieces, folder, finder)
         files: dict[tuple[str, str], File] = {}
 
         def size_of(record: Record) -> int:
@@ -107,7 +84,9 @@ class Manifest:
                             size += file.size
             return size
 
-        stretches = [(each, np.fromiter(map(size_of, _records(each)), np.int64)) for each in pieces]
+        stretches = [
+            (each, np.fromiter(map(size_of, records_in(each)), np.int64)) for each in pieces
+        ]
         return cls(records, fields, stretches, list(files.values()), skip_bad_rows)
 
     @property
@@ -138,164 +117,3 @@ def ranges_by_size(sizes: Ints, count: int) -> list[range]:
     inner = starts.searchsorted(np.linspace(0, starts[-1], max(1, count) + 1)[1:-1])
     cuts = sorted({0, *inner.tolist(), len(sizes)})
     return [range(*ends) for ends in pairwise(cuts)] or [range(0)]
-
-
-def _records(piece: Piece) -> Iterator[Record]:
-    return (record for chunk in piece.read() for record in records_of(chunk))
-
-
-@dataclass
-class _Texts:
-    """What the texts in one field look like."""
-
-    kinds: Counter[str | None] = field(default_factory=Counter)
-    """How many name each kind of media, or none."""
-    first: list[str] = field(default_factory=list)
-    has_lists: bool = False
-    filled: int = 0
-    """How many records have any value there."""
-
-    def add(self, value: object) -> None:
-        self.filled += bool(value) if isinstance(value, str) else value is not None
-        self.has_lists |= isinstance(value, list)
-        for text in value if isinstance(value, list) else [value]:
-            if type(text) is int and len(self.first) < _TRIED_PATHS:  # It may be an id.
-                self.first.append(str(text))
-            if not isinstance(text, str | None):
-                return
-            if text:
-                is_on_web = URL.match(text) and not text.startswith("s3")
-                self.kinds[None if is_on_web else kind_of(text)] += 1
-                if len(self.first) < _TRIED_PATHS:
-                    self.first.append(text)
-
-    @property
-    def kind(self) -> str | None:
-        """That of most of them."""
-        return self.kinds.most_common(1)[0][0] if self.kinds else None
-
-
-def _file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -> list[FileField]:
-    """The fields that Hugging Face's and NeMo's names mark, or else those that name media.
-
-    If none names a file that exists, a chat's parts or a field of ids may.
-    """
-    seen: dict[str, _Texts] = defaultdict(_Texts)
-    in_chats: dict[str, _Texts] = defaultdict(_Texts)
-    rows = 0
-    for piece in pieces:
-        for record in _records(piece):
-            rows += 1
-            for key, value in record.items():
-                seen[key].add(value)
-                if isinstance(value, list) and (images := images_in_chat(value)):
-                    in_chats[key].add(images)
-    marked = [key for key in seen if _HUGGING_FACES.fullmatch(key) or _NEMOS.fullmatch(key)]
-    keys = [key for key in marked if seen[key].kinds] or [key for key in seen if seen[key].kind]
-    stem = basename(name).partition(".")[0] or "."
-    folders = [folder, *map(folder.child, (stem, f"{stem}_images", *_USUAL_FOLDERS))]
-    found = {key: _paths_that_exist(key, seen[key].first, folders, finder) for key in keys}
-    for key, paths in found.items():
-        if paths and kind_of(key) and _exists(finder, paths, key):
-            raise _no_header(name, key)
-    duration = seen.get(DURATION, _Texts())
-    are_stored_as_numbers = duration.filled == rows and not duration.kinds
-    needs_durations = not are_stored_as_numbers and all(map(is_number, duration.first))
-    if any(found.values()):  # Another field may only say what a file was once called.
-        keys = [key for key in keys if found[key] or key in marked]
-    elif not keys and len(in_chats) == 1 and not {IMAGES, "image"} & {*seen}:
-        ((key, texts),) = in_chats.items()
-        paths = _paths_that_exist(key, texts.first, folders, finder) or _paths_in(folder, key)
-        return [FileField(key, IMAGES, paths.locate, is_list=True, implies=images_in_chat)]
-    elif ids := _field_of_ids(name, seen, keys or marked or list(seen), folders, finder):
-        return [replace(ids, is_timed=ids.is_timed and needs_durations)]
-    elif seen and not keys:
-        raise NamesNoFiles(
-            f"{name} names no files: none of its fields, {quoted(seen)}, holds paths of images, "
-            "audio or video, or their names without the ending. Give the records a field "
-            "'file_name' with paths from the manifest's folder, or leave out --format."
-        )
-    fields: list[FileField] = []
-    for key in keys:
-        texts, taken = seen[key], {*seen, *(each.column for each in fields)}
-        column = _PATH_WORD.sub("", key) or (texts.kind or "file") + "s" * texts.has_lists
-        paths = found[key] or _paths_in(folder, key)
-        is_timed = texts.kind == "audio" and not texts.has_lists and needs_durations
-        is_timed = is_timed and not any(each.is_timed for each in fields)
-        column = key if column in taken else column
-        fields.append(FileField(key, column, paths.locate, texts.has_lists, is_timed))
-    return fields
-
-
-def _field_of_ids(
-    name: str, seen: dict[str, _Texts], keys: list[str], folders: list[Store], finder: Finder
-) -> FileField | None:
-    """The one of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
-
-    found: dict[str, tuple[Paths, str]] = {}
-    for key in (key for key in keys if not seen[key].has_lists and not seen[key].kind):
-        for folder, ending in product(folders, ID_ENDINGS):
-            paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
-            if 2 * sum(_exists(finder, paths, each + ending) for each in ids) >= max(1, len(ids)):
-                found[key] = paths, ending
-                break
-    for key, (paths, ending) in found.items():
-        if _exists(finder, paths, key + ending):
-            raise _no_header(name, key + ending)
-    if not found:
-        return None
-    key = _only_ids(name, seen, keys, list(found))
-    paths, ending = found[key]
-    kind = kind_of(ending) or "file"
-    column = key if kind in seen else kind
-    path_of = functools.partial(with_ending, ending)
-    return FileField(key, column, paths.locate, is_timed=kind == "audio", implies=path_of)
-
-
-def _only_ids(name: str, seen: dict[str, _Texts], keys: list[str], fitting: list[str]) -> str:
-    """The field of ids among those of `keys` that fit the files' names. It raises if in doubt.
-
-    Labels and row numbers fit numbered files by chance, so numbers need the name of an id too.
-    """
-    named = [key for key in keys if _ID_WORD.search(key) and not seen[key].has_lists]
-    texts = [key for key in fitting if not all(map(is_number, seen[key].first))]
-    likely = texts or named
-    if len({tuple(seen[key].first) for key in likely}) == 1 and likely[0] in fitting:
-        return likely[0]
-    raise InputError(
-        f"In {name}, it is not clear which of the fields {quoted(dict.fromkeys(likely + fitting))} "
-        "names the files. Call that one 'file_name', and give it the files' names as they are "
-        "spelt, with or without the ending."
-    )
-
-
-def _exists(finder: Finder, paths: Paths, text: str) -> bool:
-    with suppress(RecordError):
-        return finder.find(paths.locate(text)) is not None
-    return False
-
-
-def _no_header(name: str, file: str) -> InputError:
-    return InputError(
-        f"{name} seems to have no header, since its first row names the file {file!r}. Name its "
-        "columns with --column-names A,B,... (column_names=)."
-    )
-
-
-def _paths_in(folder: Store, key: str) -> Paths:
-    """Hugging Face's own rule is that its fields name only files in their folder."""
-    return Paths(folder, may_leave=not _HUGGING_FACES.fullmatch(key))
-
-
-def _paths_that_exist(
-    key: str, texts: list[str], folders: list[Store], finder: Finder
-) -> Paths | None:
-    """The paths from the first of `folders` in which one of a field's texts names a file."""
-    for paths in (_paths_in(folder, key) for folder in folders):
-        places: list[Located] = []
-        for text in texts:
-            with suppress(RecordError):
-                places.append(paths.locate(text))
-        if any(map(finder.find, places)):
-            return paths
-    return None

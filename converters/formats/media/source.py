@@ -10,9 +10,10 @@ from shardfmt.converters.files.content import HEAD_SIZE, Content
 from shardfmt.converters.files.folders import data_among, is_note
 from shardfmt.converters.files.recognise import format_by_ending, format_of, sources_in, stem_of
 from shardfmt.converters.formats.format import Format
+from shardfmt.converters.formats.media.fields import NamesNoFiles
 from shardfmt.converters.formats.media.folder import CAPTIONS, MediaFolder
 from shardfmt.converters.formats.media.kinds import kind_of
-from shardfmt.converters.formats.media.manifest import Manifest, NamesNoFiles
+from shardfmt.converters.formats.media.manifest import Manifest
 from shardfmt.converters.formats.media.paths import Finder, Located
 from shardfmt.converters.formats.media.splits import splits_of
 from shardfmt.converters.formats.media.tars import DescribedTar
