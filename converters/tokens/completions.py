@@ -143,10 +143,13 @@ class Completions:
         )
 
     def _as_chats(self, vocabulary: Vocabulary, records: Sequence[Record]) -> list[Encoded]:
+        doubtful: list[bool] = []
+
         def whole_chats(record: Record) -> list[tuple[Record, int]]:
             prompt = self._prompt_turns(record)
             rest = {name: record[name] for name in record if name not in self.required}
             chats = {name: prompts.joined(prompt, record, name) for name in self.fields}
+            doubtful.append(any(prompts.may_be_text(prompt, record, name) for name in self.fields))
             return [(rest | {name: turns}, count) for name, (turns, count) in chats.items()]
 
         by_field = zip(*_each(whole_chats, records), strict=True)
@@ -159,10 +162,7 @@ class Completions:
             self.chats.encode_field(vocabulary, name, chats)
             for name, chats in zip(self.fields, by_field, strict=True)
         ]
-        for row, record in enumerate(records):
-            prompt = self._prompt_turns(record)
-            if any(prompts.may_be_text(prompt, record, name) for name in self.fields):
-                fields[0].findings.append((_JSON_AS_TURNS, row))
+        fields[0].findings.extend((_JSON_AS_TURNS, row) for row, so in enumerate(doubtful) if so)
         return fields
 
     def _prompt_turns(self, record: Record) -> list[Turn]:

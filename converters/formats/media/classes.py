@@ -64,14 +64,14 @@ def check_append(sources: Sequence[Source], base: Manifest, location: str) -> No
     theirs = class_labels.of(base).get(LABEL)
     for source in (each for each in sources if isinstance(each, MediaFolder)):
         ours = source.class_labels.get(LABEL)
-        folders = {basename(dirname(f"{source.name}/{name}")) for name in source.names}
         if ours is None:  # Files of a single class get no label.
-            fits = folders.isdisjoint(theirs or ())
+            ours = sorted({basename(dirname(f"{source.name}/{name}")) for name in source.names})
+            fits = set(ours).isdisjoint(theirs or ())
         else:
             fits = theirs is not None and class_labels.first_difference(ours, theirs) is None
         if not fits:
             raise InputError(
-                f"The classes of {source.name}, {quoted(ours or sorted(folders), 5)}, might not "
+                f"The classes of {source.name}, {quoted(ours, 5)}, might not "
                 f"get the numbers that they have in {location}, whose classes are "
                 f"{quoted(theirs, 5) if theirs else 'not named'}.\nConvert the old and the new "
                 f"folders in one call, or set {LABEL!r} yourself with --map (map=)."

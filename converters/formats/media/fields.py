@@ -17,7 +17,7 @@ from shardfmt.converters.formats.media.embed import (
 )
 from shardfmt.converters.formats.media.implied import ID_ENDINGS, images_in_chat, with_ending
 from shardfmt.converters.formats.media.kinds import kind_of
-from shardfmt.converters.formats.media.paths import URL, Finder, Located, Paths
+from shardfmt.converters.formats.media.paths import URL, Finder, Paths
 from shardfmt.converters.formats.records import Record
 from shardfmt.converters.source import Piece
 from shardfmt.errors import InputError, RecordError
@@ -192,10 +192,6 @@ def _paths_that_exist(
 ) -> Paths | None:
     """The paths from the first of `folders` in which one of a field's texts names a file."""
     for paths in (_paths_in(folder, key) for folder in folders):
-        places: list[Located] = []
-        for text in texts:
-            with suppress(RecordError):
-                places.append(paths.locate(text))
-        if any(map(finder.find, places)):
+        if any(_exists(finder, paths, text) for text in texts):
             return paths
     return None
