@@ -65,6 +65,7 @@ def main(work):
     dataset = shardfmt.StreamingDataset(clips, batch_size=budget, shuffle=True, transform=decode)
     loader = shardfmt.StreamingDataLoader(dataset, num_workers=1, collate_fn=collate)
     classes = int(clips.column("label").max()) + 1
+    torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(FRAME // 2 + 1, classes))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     for epoch in range(2):

@@ -69,6 +69,7 @@ def search_together(vectors: shardfmt.Dataset, queries: torch.Tensor) -> torch.T
 
 def main(source: str, out: str) -> None:
     dist.init_process_group("gloo")
+    torch.manual_seed(0)  # For dropout.
     passages, encoder = shardfmt.open(source), Encoder()
     trained = torch.nn.parallel.DistributedDataParallel(encoder)
     optimizer = torch.optim.SGD(trained.parameters(), lr=0.01)

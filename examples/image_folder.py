@@ -37,6 +37,7 @@ def main(photos, out):
     loader = shardfmt.StreamingDataLoader(dataset, num_workers=2)
 
     classes = int(data.column("label").max()) + 1
+    torch.manual_seed(0)
     features = nn.Conv2d(3, 16, 5, stride=2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*features, nn.Linear(16, classes)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)

@@ -50,6 +50,7 @@ def main(folder):
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    transformers.set_seed(0)
     model = transformers.BertForMaskedLM(config)
     trainer = transformers.Trainer(model, arguments, collate, train_dataset=dataset.as_map())
     steps = trainer.train().global_step

@@ -7,6 +7,8 @@ import time
 import pytest
 from hypothesis import settings
 
+from tests.seeding import seed_generators
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -27,6 +29,11 @@ def quiet_surroundings(tmp_path_factory):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed_generators(0)
 
 
 def threads_that_stay():

@@ -27,10 +27,13 @@ def find(name):
 
 
 def run_checks(folder, names):
+    from tests.seeding import seed_generators  # Only `__main__` puts the tests on the path.
+
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     report, failures = folder / f"{dist.get_rank()}-of-{dist.get_world_size()}.json", {}
     for name in names:
         try:
+            seed_generators(dist.get_rank())
             find(name)(folder / name)
             failures[name] = ""
         except BaseException:  # `pytest.raises` fails with no Exception.

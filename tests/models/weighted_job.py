@@ -43,6 +43,7 @@ def next_tokens():
 
 
 dist.init_process_group("gloo")
+torch.manual_seed(0)
 data, model = shardfmt.open(sys.argv[1]), torch.nn.Embedding(100, 100)
 shared = torch.nn.parallel.DistributedDataParallel(model)
 samples = [torch.tensor(sample["input_ids"]) for sample in data]
