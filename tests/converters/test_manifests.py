@@ -117,7 +117,8 @@ def test_labels_and_row_numbers_are_not_taken_for_ids(tmp_path, text):
         "label,id\n0,1.0\n1,0.0\n",
         ",id\n0,0001\n1,0000\n",
         "class_id,image_id\n0,1.0\n1,0.0\n",
-        "label,picture\n0,1\n1,0\n",
+        "label,shown\n0,1\n1,0\n",
+        "id,photo\n0,1\n1,0\n",
     ],
 )
 def test_numbers_that_may_fit_the_files_by_chance_are_refused(tmp_path, text):
@@ -138,3 +139,53 @@ def test_durations_in_a_csv_file_become_numbers_and_blank_ones_are_measured(tmp_
     for cell, seconds in {"": 0.5, "2": 2.0}.items():
         table = saved(tmp_path / "a.csv", f"file_name,duration\na.wav,0.25\na.wav,{cell}\n")
         assert [row["duration"] for row in read(table, format="media")] == [0.25, seconds]
+
+
+@pytest.mark.parametrize(
+    ("table", "header", "folders"),
+    [
+        ("rows.csv", "image,mask", ["images", "masks"]),
+        ("rows.csv", "file_name,mask_file_name", ["images", "mask"]),
+        ("noisy.csv", "noisy_path,clean_path", ["noisy", "clean"]),
+    ],
+)
+def test_fields_with_the_same_names_get_the_files_of_their_own_folders(
+    tmp_path, table, header, folders
+):
+    names = [f"{folder}/1.png" for folder in folders]
+    tree(tmp_path, names)
+    (row,) = read(saved(tmp_path / table, f"{header}\n1.png,1.png\n"), format="media")
+    assert list(row.values()) == [file("1.png", name) for name in names]
+
+
+def test_two_fields_may_share_a_folder_but_the_same_files_get_a_warning(tmp_path):
+    tree(tmp_path, ["images/1.png", "images/2.png", "truth/1.png"])
+    (row,) = read(saved(tmp_path / "a.csv", "image,other\n1.png,2.png\n"), format="media")
+    assert row["other"] == file("2.png", "images/2.png")
+    with pytest.warns(UserWarning, match="'image' and 'gt' name the same files"):
+        read(saved(tmp_path / "a.csv", "image,gt\n1.png,1.png\n"), format="media")
+
+
+@pytest.mark.parametrize("ending", [".png", ""])
+def test_names_that_fit_two_subfolders_are_refused_unless_one_fits_better(tmp_path, ending):
+    tree(tmp_path, ["images/a.png", "images/b.png", "train/a.png", "a.png"])
+    table = saved(tmp_path / "train.csv", f"n,file_name\n1,a{ending}\n2,b{ending}\n")
+    assert read(table, format="media")[0]["image"] == file("a.png", "images/a.png")
+    tree(tmp_path, ["train/b.png"])
+    with pytest.raises(InputError, match="several folders, 'train', 'images'"):
+        read(table, format="media")
+    tree(tmp_path, ["b.png"])
+    assert read(table, format="media")[0]["image"] == file("a.png", "a.png")
+
+
+def test_of_several_clips_the_one_called_audio_is_timed_or_the_choice_is_told(tmp_path):
+    saved(tmp_path / "short.wav", wav(0.5))
+    saved(tmp_path / "long.wav", wav(2))
+
+    def duration(name):
+        table = write_jsonl(tmp_path / "a.jsonl", [{"voice": "short.wav", name: "long.wav"}])
+        return read(table, format="media")[0]["duration"]
+
+    assert duration("audio") == duration("audio_path") == 2
+    with pytest.warns(UserWarning, match="'duration' is that of 'voice'"):
+        assert duration("speech") == 0.5

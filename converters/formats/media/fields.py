@@ -1,13 +1,12 @@
-"""Finding out which fields of a manifest name its files, and from which folder."""
+"""Finding out which fields of a manifest name its files."""
 
 import functools
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import product
-from posixpath import basename
+from itertools import combinations
 
 from shardfmt.converters.formats.media.embed import (
     DURATION,
@@ -18,20 +17,20 @@ from shardfmt.converters.formats.media.embed import (
 from shardfmt.converters.formats.media.implied import ID_ENDINGS, images_in_chat, with_ending
 from shardfmt.converters.formats.media.kinds import kind_of
 from shardfmt.converters.formats.media.paths import URL, Finder, Paths
+from shardfmt.converters.formats.media.roots import HUGGING_FACES, Folders, paths_in
 from shardfmt.converters.formats.records import Record
 from shardfmt.converters.source import Piece
-from shardfmt.errors import InputError, RecordError
+from shardfmt.errors import InputError
 from shardfmt.format.token_columns import IMAGES
 from shardfmt.options import quoted
 from shardfmt.storage.store import Store
 
-_HUGGING_FACES = re.compile(r"(.+_)?file_names?")
 _NEMOS = re.compile(r".+_filepath")
 _PATH_WORD = re.compile(r"(^|_)(file_?name|file_?path|path|file)s?\Z", re.IGNORECASE)
 _ID_WORD = re.compile(
-    r"(?i:(^|[_ ])(id|key|name|file_?name|file|image|img|audio|clip|utt))\Z|[a-z]I[dD]\Z"
+    r"(?i:(^|[_ ])(id|key|name|file_?name|file|image|img|photo|picture|pic|frame|video"
+    r"|audio|clip|utt|wav|sound|recording))\Z|[a-z]I[dD]\Z"
 )
-_USUAL_FOLDERS = ("clips", "images", "audio", "wavs")
 _TRIED_PATHS = 20
 _TRIED_IDS = 3
 
@@ -90,13 +89,12 @@ def file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -
                 seen[key].add(value)
                 if isinstance(value, list) and (images := images_in_chat(value)):
                     in_chats[key].add(images)
-    marked = [key for key in seen if _HUGGING_FACES.fullmatch(key) or _NEMOS.fullmatch(key)]
+    marked = [key for key in seen if HUGGING_FACES.fullmatch(key) or _NEMOS.fullmatch(key)]
     keys = [key for key in marked if seen[key].kinds] or [key for key in seen if seen[key].kind]
-    stem = basename(name).partition(".")[0] or "."
-    folders = [folder, *map(folder.child, (stem, f"{stem}_images", *_USUAL_FOLDERS))]
-    found = {key: _paths_that_exist(key, seen[key].first, folders, finder) for key in keys}
+    folders = Folders(name, folder, finder)
+    found = {key: folders.with_files(key, seen[key].first, keys) for key in keys}
     for key, paths in found.items():
-        if paths and kind_of(key) and _exists(finder, paths, key):
+        if paths and kind_of(key) and folders.has(paths, key):
             raise _no_header(name, key)
     duration = seen.get(DURATION, _Texts())
     are_stored_as_numbers = duration.filled == rows and not duration.kinds
@@ -105,42 +103,68 @@ def file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -
         keys = [key for key in keys if found[key] or key in marked]
     elif not keys and len(in_chats) == 1 and not {IMAGES, "image"} & {*seen}:
         ((key, texts),) = in_chats.items()
-        paths = _paths_that_exist(key, texts.first, folders, finder) or _paths_in(folder, key)
+        paths = folders.with_files(key, texts.first) or paths_in(folder, key)
         return [FileField(key, IMAGES, paths.locate, is_list=True, implies=images_in_chat)]
-    elif ids := _field_of_ids(name, seen, keys or marked or list(seen), folders, finder):
+    elif ids := _field_of_ids(name, seen, keys or marked or list(seen), folders):
         return [replace(ids, is_timed=ids.is_timed and needs_durations)]
     elif seen and not keys:
         raise NamesNoFiles(
-            f"{name} names no files: none of its fields, {quoted(seen)}, holds paths of images, "
-            "audio or video, or their names without the ending. Give the records a field "
+            f"{name} names no files: none of its fields, {quoted(seen)}, is a text that names "
+            "an image, audio or video, with or without the ending. Give the records a field "
             "'file_name' with paths from the manifest's folder, or leave out --format."
         )
     fields: list[FileField] = []
     for key in keys:
         texts, taken = seen[key], {*seen, *(each.column for each in fields)}
         column = _PATH_WORD.sub("", key) or (texts.kind or "file") + "s" * texts.has_lists
-        paths = found[key] or _paths_in(folder, key)
-        is_timed = texts.kind == "audio" and not texts.has_lists and needs_durations
-        is_timed = is_timed and not any(each.is_timed for each in fields)
+        paths = found[key] or paths_in(folder, key)
         column = key if column in taken else column
-        fields.append(FileField(key, column, paths.locate, texts.has_lists, is_timed))
-    return fields
+        fields.append(FileField(key, column, paths.locate, texts.has_lists))
+    places = {key: (at.folder.location, seen[key].first) for key, at in found.items() if at}
+    _warn_of_twins(name, places)
+    clips = [each for each in fields if seen[each.name].kind == "audio" and not each.is_list]
+    timed = _timed(name, clips) if clips and needs_durations else None
+    return [replace(each, is_timed=each is timed) for each in fields]
+
+
+def _timed(name: str, clips: list[FileField]) -> FileField:
+    """The field of audio whose duration a record gets."""
+    timed = next((each for each in clips if each.column == "audio"), clips[0])
+    if len(clips) > 1 and timed.column != "audio":
+        warnings.warn(
+            f"{name} names several clips in a row, and {DURATION!r} is that of {timed.name!r}. "
+            f"For another's, call that field 'audio', or give the rows a {DURATION!r}.",
+            stacklevel=2,
+        )
+    return timed
+
+
+def _warn_of_twins(name: str, places: dict[str, tuple[str, list[str]]]) -> None:
+    """Two fields with the same names, such as an image's and its mask's, often mean two folders."""
+    for one, other in combinations(places, 2):
+        if places[one] == places[other]:
+            warnings.warn(
+                f"In {name}, {one!r} and {other!r} name the same files. If they lie in different "
+                "folders, start each path with its folder.",
+                stacklevel=2,
+            )
 
 
 def _field_of_ids(
-    name: str, seen: dict[str, _Texts], keys: list[str], folders: list[Store], finder: Finder
+    name: str, seen: dict[str, _Texts], keys: list[str], folders: Folders
 ) -> FileField | None:
     """The one of `keys` whose texts mostly name files once they get an ending, as in LJSpeech."""
 
     found: dict[str, tuple[Paths, str]] = {}
     for key in (key for key in keys if not seen[key].has_lists and not seen[key].kind):
-        for folder, ending in product(folders, ID_ENDINGS):
-            paths, ids = Paths(folder, may_leave=False), seen[key].first[:_TRIED_IDS]
-            if 2 * sum(_exists(finder, paths, each + ending) for each in ids) >= max(1, len(ids)):
-                found[key] = paths, ending
+        for ending in ID_ENDINGS:
+            files = [each + ending for each in seen[key].first[:_TRIED_IDS]]
+            paths = folders.with_files(key, files)
+            if paths and 2 * folders.count(paths, files) >= len(files):
+                found[key] = replace(paths, may_leave=False), ending
                 break
     for key, (paths, ending) in found.items():
-        if _exists(finder, paths, key + ending):
+        if folders.has(paths, key + ending):
             raise _no_header(name, key + ending)
     if not found:
         return None
@@ -169,29 +193,8 @@ def _only_ids(name: str, seen: dict[str, _Texts], keys: list[str], fitting: list
     )
 
 
-def _exists(finder: Finder, paths: Paths, text: str) -> bool:
-    with suppress(RecordError):
-        return finder.find(paths.locate(text)) is not None
-    return False
-
-
 def _no_header(name: str, file: str) -> InputError:
     return InputError(
         f"{name} seems to have no header, since its first row names the file {file!r}. Name its "
         "columns with --column-names A,B,... (column_names=)."
     )
-
-
-def _paths_in(folder: Store, key: str) -> Paths:
-    """Hugging Face's own rule is that its fields name only files in their folder."""
-    return Paths(folder, may_leave=not _HUGGING_FACES.fullmatch(key))
-
-
-def _paths_that_exist(
-    key: str, texts: list[str], folders: list[Store], finder: Finder
-) -> Paths | None:
-    """The paths from the first of `folders` in which one of a field's texts names a file."""
-    for paths in (_paths_in(folder, key) for folder in folders):
-        if any(_exists(finder, paths, text) for text in texts):
-            return paths
-    return None
