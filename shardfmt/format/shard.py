@@ -229,20 +229,8 @@ def decode(parts: Sequence[bytes], compression: str, raw_size: int, schema: byte
     if compression == NONE:
         raw = pa.py_buffer(b"".join([schema, *parts]))
     else:
-        raw = _decompressed(b"".join(parts), raw_size, schema)
+        frames = b"".join([*(raw_frame(schema) if schema else ()), *parts])
+        raw = pa.decompress(frames, len(schema) + raw_size, "zstd")  # It fails on any other size.
     table = pa.ipc.open_stream(raw).read_all()
     table.validate()
     return table
-
-
-def _decompressed(data: bytes, raw_size: int, head: bytes) -> pa.Buffer:
-    raw = pa.allocate_buffer(len(head) + raw_size)
-    view = memoryview(raw).cast("B")
-    view[: len(head)] = head
-    frames = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-    filled = len(head)
-    while filled < len(view) and (size := frames.readinto(view[filled:])):
-        filled += size
-    if filled != len(view) or frames.read(1):
-        raise ValueError("it does not have the size that its index says")
-    return raw
