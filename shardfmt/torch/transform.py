@@ -60,6 +60,8 @@ class Transform:
                 for number in errors
                 if not origin.filler[number]
             ]
+            # Filler from another batch may be far longer, so a budget has room for only one row.
+            is_borrowed = len(errors) == len(rows)
         finally:
             errors.clear()  # They refer to this frame, and the cycle would keep the pass alive.
         if any(row is None for row in changed):
@@ -68,7 +70,7 @@ class Transform:
                 "ranks unequal batches. Select the samples that you want, or for a damaged one, "
                 'raise an error and pass on_error="filler".'
             )
-        return changed, failures
+        return changed[:1] if is_borrowed and origin.pipeline.budget else changed, failures
 
     def collated(self, collate_fn: Callable[[list[Any]], Any], rows: list[Any], at: Place) -> Any:
         with self._generators_kept():

@@ -176,6 +176,19 @@ def test_a_batch_whose_only_sample_fails_becomes_one_row_of_filler(tmp_path, lay
     assert flat(samples_in([batches])) == list(range(1, 13))
 
 
+def test_filler_from_another_batch_stays_within_the_budget(tmp_path):
+    def failing_on_short_clips(row):
+        if row["seconds"] < 50:
+            raise ValueError("damaged")
+        return row
+
+    data = clips_of(tmp_path / "data", [*[10] * 6, 60])
+    options = {"transform": failing_on_short_clips, "on_error": "filler", "columns": ["seconds"]}
+    batches = loader(data, batch_size=SECONDS, **options)
+    assert [batch["seconds"].tolist() for batch in batches] == [[60], [60]]
+    assert batches.stats()["transform_errors"] == 6
+
+
 def test_a_run_by_steps_has_no_filler_and_goes_through_the_samples_again(clips):
     options = {"batch_size": SECONDS, "shuffle": True, "columns": ["seconds"]}
     batches = samples_in(steps_of(on_ranks(clips, 2, steps=320, **options)))
