@@ -17,6 +17,8 @@ from shardfmt.format.token_columns import is_mask
 from shardfmt.plan.layouts import Pack, Pad
 from shardfmt.read.reader import Reader
 
+TWO_KINDS = "keep the samples with and without 'labels' in two datasets, and stream a Mix of them"
+
 _LIKE_A_MASK = re.compile(r"(response|assistant|answer|completion|labels?|target|train)_masks?")
 
 
@@ -57,6 +59,31 @@ def check_mask(reader: Reader, mask: str, tokens: str) -> None:
             f"Some samples of {reader.store.location} have no {mask!r}, and are trained on whole. "
             "If that is wrong, mend the data, or leave them out with select()."
         )
+
+
+def check_own_labels(columns: TokenColumns) -> None:
+    """Warn where labels that are padded on their own seem to be meant for the tokens."""
+    reader, where = columns.reader, columns.reader.store.location
+    if not columns.has_own_labels:
+        return
+    if lacks_some_labels(columns):
+        _warn(
+            f"Some samples of {where} have no 'labels', and are not trained on. If their tokens "
+            f"should be, {TWO_KINDS}."
+        )
+    elif LABELS in reader.ragged_columns():  # Lists of one length are more likely classes.
+        for mask in filter(columns.pairs, columns.masks):
+            _warn(
+                f"{mask!r} in {where} is not obeyed, since 'labels' are delivered as they are "
+                f"stored: {columns.mismatch(LABELS)}. Pass ignore=['labels'] to train by the "
+                f"mask, or else ignore=[{mask!r}]."
+            )
+
+
+def lacks_some_labels(columns: TokenColumns) -> bool:
+    """Whether `labels` pair with the tokens wherever there are any, as after a merge."""
+    arguments = columns.reader, LABELS, columns.tokens
+    return columns.has_own_labels and not misfit(*arguments) and is_absent_in_some(*arguments)
 
 
 def values_for_tokens(

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardfmt import options
+from shardfmt.batch.column_checks import TWO_KINDS, lacks_some_labels
 from shardfmt.batch.columns import Names, TokenColumns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.keys import Columns
@@ -107,10 +108,13 @@ def _carried(source: TokenColumns) -> list[str]:
 
 def _cannot_pack(source: TokenColumns, name: str) -> UsageError:
     usable = [source.tokens, *source.alongside]
-    fix = f"ignore={[name]} to Pack" if name == LABELS else f"columns={usable}"
+    unused = f"ignore={[name]} to Pack" if name == LABELS else f"columns={usable}"
+    fix = f"Mend the data, or if it is not needed, pass {unused}"
+    if name == LABELS and lacks_some_labels(source):
+        fix = f"Give every sample its labels, or {TWO_KINDS}"
     return UsageError(
         f"{name!r} in {source.reader.store.location} cannot be packed beside {source.tokens!r}: "
-        f"{source.mismatch(name)}.\nMend the data, or if it is not needed, pass {fix}."
+        f"{source.mismatch(name)}.\n{fix}."
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardfmt.batch.assembler import Assembler
+from shardfmt.batch.column_checks import check_own_labels
 from shardfmt.batch.columns import BUILT, Names, TokenColumns
 from shardfmt.batch.grid import Grid
 from shardfmt.batch.keys import Columns
@@ -61,6 +62,7 @@ class PadAssembler(TokenAssembler):
         others = [name for name in source.others if name not in BUILT]
         if LABELS in keys and (LABELS in source.others or source.has_own_labels):
             others.append(LABELS)
+            check_own_labels(source)
         return keys, tuple(others)
 
     def _widths(self, lengths: Ints, sizes: Ints) -> Ints:

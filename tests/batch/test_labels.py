@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardfmt import Mix, Pack, Pad, StreamingDataset, UsageError
+from shardfmt import Mix, Pack, Pad, StreamingDataset, UsageError, merge
 from tests.support import cli, loader, plain, write
 
 X = -100
@@ -375,3 +375,26 @@ def test_the_trained_share_is_that_of_the_batches(chats, layout):
         rows = list(dataset)
     labels, tokens = (sum(int((row[k] > 0).sum()) for row in rows) for k in ("labels", "input_ids"))
     assert dataset.plan()["trained_share"] == pytest.approx(labels / tokens)
+
+
+def test_labels_that_only_some_samples_have_are_told_with_a_way_that_works(tmp_path):
+    masked = write(tmp_path / "a", [{"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}] * 2)
+    labelled = write(tmp_path / "b", [{"input_ids": [1, 2], "labels": [X, 2]}])
+    merged = merge([masked, labelled], tmp_path / "merged")
+    with pytest.warns(UserWarning, match="have no 'labels', and are not trained on.*Mix"):
+        batch(merged, Pad(), columns=["input_ids", "labels"])
+    with pytest.raises(UsageError, match="two datasets, and stream a Mix"):
+        batch(merged, Pack(8))
+    mixed = batch(Mix({masked: 2, labelled: 1}), Pad(), batch_size=3, columns=["input_ids"])
+    assert sorted(mixed["labels"]) == [[X, 2, X], [X, 6, 7], [X, 6, 7]]
+
+
+def test_a_mask_that_labels_of_another_length_displace_is_told(tmp_path):
+    masked = {"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}
+    data = write(tmp_path / "stale", [masked | {"labels": [9]}, masked | {"labels": [9, 9]}])
+    with pytest.warns(UserWarning, match="'loss_mask' .* is not obeyed, since 'labels'"):
+        batch(data, Pad())
+    assert batch(data, Pad(ignore=["labels"]), batch_size=2)["labels"] == [[X, 6, 7]] * 2
+    assert batch(data, Pad(ignore=["loss_mask"]), batch_size=2)["labels"] == [[9, X], [9, 9]]
+    classes = write(tmp_path / "classes", [masked | {"labels": [1, 0]}])
+    assert batch(classes, Pad(), batch_size=1)["labels"] == [[1, 0]]
