@@ -22,8 +22,9 @@ from shardfmt.errors import InputError, RecordError, UsageError
 from shardfmt.format import arrays, types
 from shardfmt.format.from_python import from_records, from_values
 from shardfmt.format.ids import content_ids
-from shardfmt.format.label_columns import STATING, USUAL_TOKENS
+from shardfmt.format.label_columns import PADDING, STATING, USUAL_TOKENS
 from shardfmt.format.to_python import to_python
+from shardfmt.format.trained import stating_columns
 from shardfmt.format.types import ID, ID_TEXT, ID_TYPE, INDEX
 from shardfmt.write.samples import with_ids
 from shardfmt.write.snapshot import snapshot
@@ -220,6 +221,10 @@ class Steps:
                 fields[name] = old[name]
             elif not fields[name].equals(old[name]):
                 self.mapped.add(name)
+        for name in _lost_statements(old, fields):
+            self._noted[_labels_left_out(name, "map")].update(
+                batch.rows[~arrays.null_mask(old[name])].tolist()
+            )
         if self._options.id_fields is not None or ID not in fields or fields[ID].null_count:
             fields[ID] = old[ID]
         elif self._drops_reserved_names:
@@ -246,7 +251,8 @@ class Steps:
             for name in set(STATING).intersection(names).difference(kept):
                 has_value = ~arrays.null_mask(batch.samples.field(name))
                 if types.is_list(batch.samples.type[name].type):
-                    self._noted[_labels_left_out(name)].update(batch.rows[has_value].tolist())
+                    finding = _labels_left_out(name, "columns")
+                    self._noted[finding].update(batch.rows[has_value].tolist())
         return batch
 
 
@@ -261,9 +267,17 @@ def _checked_for_tokens(samples: pa.StructArray) -> pa.StructArray:
     return samples
 
 
-def _labels_left_out(name: str) -> Finding:
+def _lost_statements(old: Mapping[str, pa.Array], new: Mapping[str, pa.Array]) -> Iterator[str]:
+    """The labels and masks of tokens that are still there, if nothing has taken their place."""
+    for tokens in (name for name in old if name in new and types.is_number_list(old[name].type)):
+        stating = [name for name, role in stating_columns(tokens).items() if role != PADDING]
+        if new.keys().isdisjoint(stating):
+            yield from (name for name in stating if name in old and types.is_list(old[name].type))
+
+
+def _labels_left_out(name: str, option: str) -> Finding:
     return Finding(
-        f"with {name!r}, which --columns (columns=) leaves out",
+        f"with {name!r}, which --{option} ({option}=) leaves out",
         "It says what to train on. Without it, all the tokens are trained on, as one sequence.",
     )
 

@@ -38,6 +38,10 @@ _EMPTY_COMPLETION = Finding(
     "with an empty completion",
     "It teaches the model to stop at once. Leave such records out with --filter (filter=).",
 )
+_REPEATED_PROMPT = Finding(
+    "with a completion that repeats its prompt",
+    "The model then sees the prompt twice. If it should not, cut it off with --map (map=).",
+)
 _JSON_AS_TURNS = Finding(
     "with a completion of JSON text that was read as further turns", prompts.TO_KEEP_JSON
 )
@@ -184,6 +188,7 @@ class Completions:
         for name in self.fields:
             answers = _each(functools.partial(prompts.text_of, name=name), records)
             found += [(_EMPTY_COMPLETION, row) for row, text in enumerate(answers) if not text]
+            found += [(_REPEATED_PROMPT, row) for row in _repeating(asked, answers)]
             texts = [prompt + answer for prompt, answer in zip(asked, answers, strict=True)]
             edges = [[len(prompt), len(text)] for prompt, text in zip(asked, texts, strict=True)]
             tokens, mask = masked_tokens(vocabulary.encoder, texts, edges)
@@ -221,6 +226,12 @@ def _each(read: Callable[[Record], _Read], records: Sequence[Record]) -> list[_R
 
 def _having(records: Sequence[Record], name: str) -> list[int]:
     return [row for row, record in enumerate(records) if not prompts.is_blank(record.get(name))]
+
+
+def _repeating(asked: list[str], answers: list[str]) -> list[int]:
+    """The rows whose answer goes on from a copy of its prompt. An equal one needs no correction."""
+    pairs = enumerate(zip(asked, answers, strict=True))
+    return [row for row, (a, b) in pairs if a.strip() and b.startswith(a) and a != b]
 
 
 def _places(lengths: Ints) -> Ints:

@@ -1,11 +1,13 @@
 """Replacing the fields that hold texts or chats with their tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfmt.converters.findings import Finding, Note
 from shardfmt.converters.options import Options
@@ -27,6 +29,13 @@ _STORED_FIELDS = ("name", "fingerprint", "column", "vocab_size", "eos_id", "pad_
 _USUAL_PROMPTS = ("prompt", "instruction", "question")
 _USUAL_COMPLETIONS = ["chosen", "rejected"], ["completion"], ["output"], ["response"], ["answer"]
 
+_PRINTED_TURNS = r"^\[\{'(role|content|from)': "
+_PRINTED_TEXTS = r"(?s:^\['.*['\"]\]$)"
+
+_PRINTED_LIST = Finding(
+    "with a list that Python has printed, which is tokenised as one text",
+    "Save the lists as JSONL or Parquet, or parse them with --map (map=).",
+)
 _UNKNOWN_TOKEN = Finding(
     "with text that became the tokeniser's unknown token",
     "The model never sees that text. Check with `shardfmt cat --decode`.",
@@ -99,7 +108,7 @@ class Tokenizing:
         dropped = [*map(mask_of, self.columns), *([] if self.keep_text else self.consumed)]
         fields = {key: values for key, values in fields.items() if key not in dropped}
         fields |= images.columns
-        found = list(images.findings)
+        found = [*images.findings, *self._printed_lists(given)]
         for column, each in zip(self.columns, encoded, strict=True):
             fields |= _as_columns(column, each)
             found += each.findings + [(_UNKNOWN_TOKEN, row) for row in self._unknown_rows(each)]
@@ -116,7 +125,7 @@ class Tokenizing:
             if column in fields and column not in required:
                 raise RecordError(
                     f"there is a column {column!r} already. Leave out the tokeniser to use it as "
-                    "it is, or rename it."
+                    "it is. To tokenise anew, drop it with --columns (columns=) or --map (map=)."
                 )
         for name, option in required.items():
             if name not in fields and not is_empty:
@@ -125,6 +134,15 @@ class Tokenizing:
                     f"of {quoted(each for each in fields if each != types.ID)}."
                     + _likely_meant(name, fields)
                 )
+
+    def _printed_lists(self, fields: dict[str, pa.Array]) -> Iterator[tuple[Finding, int]]:
+        """The texts that Python has printed, as pandas does with the lists in a CSV file."""
+        takes_lists = isinstance(self.content, Texts) and len(self.content.fields) > 1
+        pattern = f"{_PRINTED_TURNS}|{_PRINTED_TEXTS}" if takes_lists else _PRINTED_TURNS
+        for name in self.content.required:
+            if types.is_text(fields[name].type):
+                is_printed = arrays.to_numpy(pc.match_substring_regex(fields[name], pattern))
+                yield from ((_PRINTED_LIST, row) for row in np.flatnonzero(is_printed).tolist())
 
     def _unknown_rows(self, encoded: Encoded) -> list[int]:
         """The samples that have the tokeniser's unknown token."""

@@ -1,5 +1,6 @@
 """One manifest from several, for parts, appending and merging. No shard is read."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -28,6 +29,7 @@ def combine(manifests: Mapping[str, Manifest]) -> Manifest:
     filled = {place: piece for place, piece in manifests.items() if piece.shards}
     for place, piece in (filled or manifests).items():  # An empty piece's types show nothing.
         kind = _unified(kind, pa.struct(decode_schema(piece.schema)), place)
+    _warn_of_missing_tokens(filled)
     shards = [shard for piece in pieces for shard in piece.shards]
     schema = logical_schema(kind, shards)
     encoded = schema.serialize().to_pybytes()
@@ -103,6 +105,22 @@ def _note_of_classes(manifests: Mapping[str, Manifest]) -> dict[str, Any]:
         if name not in labels[place]
     }
     return class_labels.note(labels, unnamed)
+
+
+def _warn_of_missing_tokens(manifests: Mapping[str, Manifest]) -> None:
+    tokenised = {
+        name: place
+        for place, each in manifests.items()
+        for name in (each.tokenizer.token_columns if each.tokenizer else ())
+    }
+    for place, each in manifests.items():
+        if missing := [name for name in tokenised if name not in decode_schema(each.schema).names]:
+            warnings.warn(
+                f"There is no {missing[0]!r} in {place}, as there is in {tokenised[missing[0]]}. "
+                "Samples without tokens are not trained on. Convert both with the same "
+                "--tokenizer (tokenizer=) and fields.",
+                stacklevel=2,
+            )
 
 
 def common_tokenizer(manifests: Mapping[str, Manifest]) -> Tokenizer | None:

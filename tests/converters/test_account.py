@@ -146,3 +146,34 @@ def test_leaving_out_stored_labels_or_every_record_is_told(tmp_path, told):
     assert "1 sample with 'labels', which --columns (columns=) leaves out" in said
     _, (said,) = told(source, tmp_path / "none", filter=lambda record: False)
     assert "is empty, as the filter has kept no record" in said
+
+
+@pytest.mark.parametrize("fields", ["completion", ["completion", "other"]])
+def test_a_map_that_loses_the_masks_is_told(tmp_path, told, fields):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "other": "c"}])
+    options = {"tokenizer": "bytes", "prompt_field": "prompt", "completion_field": fields}
+    data = shardfmt.convert(source, tmp_path / "masked", **options)
+
+    def tokens_alone(record):
+        return {name: record[name] for name in record if name.endswith("_ids")}
+
+    _, said = told(data, tmp_path / "lost", map=tokens_alone)
+    assert said and all("loss_mask__', which --map (map=) leaves out" in each for each in said)
+    assert not told(data, tmp_path / "kept", map=dict)[1]
+    assert not told(data, tmp_path / "gone", map=lambda record: {"n": 1})[1]
+
+
+def test_labels_may_take_the_place_of_a_mask_in_a_map(tmp_path, told):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5, 6], "loss_mask": [0, 1]}])
+    labelled = {"input_ids": [5, 6], "labels": [-100, 6]}
+    assert not told(source, tmp_path / "out", map=lambda record: labelled)[1]
+
+
+def test_samples_without_tokens_that_join_tokenised_ones_are_told(tmp_path, told):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
+    tokenised = shardfmt.convert(source, tmp_path / "tokens", tokenizer="bytes")
+    with pytest.warns(UserWarning, match="no 'input_ids' in .*texts.*as there is in .*tokens"):
+        shardfmt.merge([shardfmt.convert(source, tmp_path / "texts"), tokenised], tmp_path / "both")
+    more = write_jsonl(tmp_path / "b.jsonl", [{"text": "b"}])
+    with pytest.warns(UserWarning, match="no 'input_ids' in the data to append"):
+        shardfmt.convert(more, tmp_path / "tokens", append=True)

@@ -158,6 +158,19 @@ def test_alpaca_records_get_stanfords_prompt_or_a_chat_templates():
     ]
 
 
+def test_lists_that_python_has_printed_get_a_warning():
+    printed = "with a list that Python has printed, which is tokenised as one text"
+    records = pairs(("Sort.", str(["a"])), ("Hi", str([turn("assistant", "Hello")])))
+    tokenise(records, found=[(printed, 1)], **PAIR)
+    records = [{"question": "[1]", "documents": text} for text in ("['a' b", str(["a", "b's"]))]
+    tokenise(records, found=[(printed, 1)], text_field=["question", "documents"])
+
+
+def test_a_completion_that_repeats_its_prompt_gets_a_warning():
+    texts = [("Q: a", "Q: a A: b"), ("Right.", "Right."), ("", "b")]
+    tokenise(pairs(*texts), found=[("with a completion that repeats its prompt", 0)], **PAIR)
+
+
 def test_a_prompt_may_have_several_fields_and_one_that_is_forgotten_gets_a_warning():
     records = [
         {"instruction": "Who?", "context": "Ann did.", "response": "Ann", "system": None},
