@@ -215,7 +215,9 @@ class Series:
         places, samples, planned = [], [], self.planned()
         for number, here in groups_of(slots):
             slot = self.slot(number)
-            if planned.plan.counts is None and not planned.plan.rules.reorders:  # They need none.
+            # A carried pass may have been cut by another layout, which only the lengths can show.
+            is_fresh = number >= self._bounds[-1]
+            if is_fresh and planned.plan.counts is None and not planned.plan.rules.reorders:
                 arranged = slot.arrange(np.zeros_like(slot.indices))
             else:
                 arranged = slot.arrange(planned.lengths_of(slot.blocks))

@@ -150,7 +150,7 @@ def packed(dice):
 
 def padded(dice):
     layout = Pad(max_length=dice.choice([9, 24]), overlong="split", with_index=True)
-    return layout, dice.choice([None, Budget(40)])
+    return dice.choice([layout, Pad(with_index=True)]), dice.choice([None, Budget(40)])
 
 
 def whole(dice):
@@ -205,6 +205,25 @@ def test_no_token_comes_twice_in_a_pass_or_is_skipped(tmp_path, seed, monkeypatc
     check_trace(chain, chain.dice)
     chain.budget = None
     chain.finish()
+
+
+@pytest.mark.parametrize(
+    "before",
+    [{"layout": Pack(64, with_index=True)}, {"batch_size": Budget(40)}],
+    ids=["Pack", "Budget"],
+)
+@pytest.mark.parametrize("done", [5, 10, 11])
+def test_steps_of_one_source_go_on_in_padded_rows_of_any_length(tmp_path, before, done):
+    dice = random.Random(0)
+    data = [numbered(tmp_path, n, [dice.randint(1, 20) for _ in range(200)]) for n in range(2)]
+    mix = Mix(dict.fromkeys(data, 1), per_batch=True)
+    options = {"layout": Pad(with_index=True), "batch_size": 4, "window_size": 10**6}
+    first = Job(mix, steps=done, **options | before)
+    steps = first.run()
+    steps += Job(mix, steps=130, **options).load(first.state()).run()
+    for number, each in enumerate(data):
+        own = [token for token in tokens_in(steps) if token // SOURCE == number]
+        assert sorted(own[: len(tokens_of(each))]) == sorted(tokens_of(each))
 
 
 def test_the_state_is_small_after_100_changes(tmp_path):
