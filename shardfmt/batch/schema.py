@@ -121,5 +121,6 @@ def _check_keys_agree(readers: Sequence[Reader], keys: list[tuple[str, ...]]) ->
             raise UsageError(
                 f"Batches of {readers[0].store.location} would hold {options.quoted(keys[0])}, but "
                 f"those of {reader.store.location} {options.quoted(own)}.\n"
-                "Make them agree with columns=, or with the layout's keys=."
+                "Make them agree: name only the columns that they share, with columns=. Stored "
+                "labels and masks still apply."
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shardfmt.plan.blend import Blend
 from shardfmt.plan.cluster import Share
 from shardfmt.plan.summary import costs_of, dealt
+from shardfmt.wording import counted
 
 _NOTABLE = 2**30
 
@@ -14,6 +15,7 @@ def cautions(blend: Blend, share: Share, names: list[str]) -> Iterator[str]:
     yield from _of_empty_epochs(blend, share)
     yield from _of_stages(blend, share)
     yield from _of_small_sources(blend, share, names)
+    yield from _of_limited_sources(blend, share, names)
     yield from _of_lanes(blend, share)
 
 
@@ -49,6 +51,19 @@ def _of_small_sources(blend: Blend, share: Share, names: list[str]) -> Iterator[
                 f"{name} is smaller than a global batch, so its steps hold some samples twice, "
                 "which makes false in-batch negatives. Merge it with another source, or leave "
                 "it out."
+            )
+
+
+def _of_limited_sources(blend: Blend, share: Share, names: list[str]) -> Iterator[str]:
+    """Rows that a limit rounds off come in the next epoch, but a run by steps has none."""
+    if not blend.recipe.per_batch or blend.steps is None or share.step:
+        return
+    sources, batch = share.run.history.legs[-1].sources, share.deal.global_batch
+    for name, plan, source in zip(names, blend.plans, sources, strict=True):
+        if source.cap is not None and source.cap // batch * batch < plan.rows <= source.cap:
+            yield (
+                f"{name} never gives its last {counted(plan.rows % batch, 'row')}, which make no "
+                "whole step. Raise its max_repeats a little, so that its next pass fills that step."
             )
 
 

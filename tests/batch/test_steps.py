@@ -202,6 +202,16 @@ def test_a_source_that_cannot_fill_a_step_of_its_own_gets_a_warning(data, ranks,
     assert ["0 is smaller than a global batch" in each for each in found] == [True] * warnings
 
 
+@pytest.mark.parametrize(("repeats", "missed"), [(1, 3), (1.1, 0)])
+def test_rows_that_a_limit_rounds_off_get_a_warning(tmp_path, repeats, missed):
+    large, small = (numbered(tmp_path, n, [1] * size) for n, size in enumerate([99, 19]))
+    mix = Mix({large: 1, small: 5}, per_batch=True, max_repeats={small: repeats})
+    run = job(mix, steps=20, batch_size=4, layout=None)
+    found = run.pipeline.warnings(run.share())
+    assert ["1 never gives its last 3 rows" in each for each in found] == [True] * bool(missed)
+    assert len(tokens_of(small).difference(tokens_in(run.run()))) == missed
+
+
 SORTED_BY_COST = [
     {"layout": Pack(24, balance=True, with_index=True)},
     {"layout": Pad(with_index=True), "batch_size": Budget(40)},

@@ -166,6 +166,13 @@ def test_the_end_of_a_matrixs_row_ends_a_sample(tmp_path):
     assert tokens(tmp_path / "a.npy", 4, eos_token=91)[:3] == [[90, 91], [92, 93, 94], [*rows[1]]]
 
 
+def test_padding_that_becomes_samples_gets_a_warning(tmp_path):
+    rows = [[1, 2, EOS, EOS, EOS], [3, 4, EOS, 0, 0], [EOS, 5, EOS, 0, 6]]
+    np.save(tmp_path / "a.npy", np.array(rows))
+    with pytest.warns(UserWarning, match=r"3 samples of nothing but a row's padding.*token 3\b"):
+        shardfmt.convert(tmp_path / "a.npy", tmp_path / "out", eos_token=EOS, pad_token=0)
+
+
 class Explosive:
     def __reduce__(self):
         return pytest.fail, ("An array was unpickled.",)

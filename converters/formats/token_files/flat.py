@@ -27,6 +27,10 @@ SIGNATURES = (npy.MAGIC_PREFIX, *_LLM_C)
 
 _CHECK_OPTIONS = "Check --eos-token (eos_token=) and --token-type (token_type=)."
 _UNFINISHED = Finding("that ends with its file, and not with the end token")
+_PADDING = Finding(
+    "of nothing but a row's padding",
+    "Rows are cut at each end token. Leave these out with --filter (filter=).",
+)
 _NO_END = Finding("with no end token, which became one sample", _CHECK_OPTIONS, noun="token file")
 
 
@@ -50,6 +54,7 @@ class FlatFile(FileSource):
     content: Content
     header: _Header
     eos_id: int | None
+    pad_id: int | None
     start: int = 0
     stop: int | None = None
     """None in the last piece."""
@@ -69,7 +74,8 @@ class FlatFile(FileSource):
                 f"{name} holds {header.token_type.name}, so no token in it is {eos_id}. "
                 f"{_CHECK_OPTIONS}"
             )
-        source = cls(content.file, content.recognised(), header, eos_id)
+        pad_id = options.pad_token if isinstance(options.pad_token, int) else None
+        source = cls(content.file, content.recognised(), header, eos_id, pad_id)
         if content.is_plain:
             source._check_size(content.file.size - header.size)
         return source
@@ -143,8 +149,21 @@ class FlatFile(FileSource):
         starts = np.append(first, ends)
         records = {samples.COLUMN: samples.lists(np.diff(starts), tokens)}
         return Chunk(
-            arrays.join_struct(records, len(ends)), lambda row: self._place(int(starts[row])), done
+            arrays.join_struct(records, len(ends)),
+            lambda row: self._place(int(starts[row])),
+            done,
+            findings=self._padding(starts, tokens),
         )
+
+    def _padding(self, edges: Ints, tokens: Array) -> list[Found]:
+        """The samples of a matrix that follow an end token, and have only end or pad tokens."""
+        if not self.header.width:
+            return []
+        firsts, lasts = tokens[edges[:-1] - edges[0]], tokens[edges[1:] - edges[0] - 1]
+        blanks = [each for each in (self.eos_id, self.pad_id) if each is not None]
+        is_padding = (firsts == lasts) & np.isin(firsts, blanks)
+        starts = edges[:-1][is_padding & (edges[:-1] % self.header.width > 0)]
+        return [Found(_PADDING, self._place(int(starts[0])), len(starts))] if len(starts) else []
 
     def _last_chunk(self, first: int, tokens: Array) -> Chunk:
         """What follows the last end token. Corpora are often cut into files by size alone."""
