@@ -49,15 +49,21 @@ class Draws:
 
     def taken(self, source: int, progress: Progress) -> Ranges:
         """The turns of a source that the leg has taken after some progress in this epoch."""
+        draws, odd = divmod(rows_taken(progress), self._size)
         if isinstance(self._order, Rota):
-            own = self._order.taken(source, rows_taken(progress) // self._size)
+            own = self._order.taken(source, draws)
         elif self._is_by_turns:
-            own = self._order.taken(source, Ranges.between(0, rows_taken(progress) // self._size))
+            own = self._order.taken(source, Ranges.between(0, draws))
         else:
             own = self._order.taken(source, taken_positions(self._order.rows, progress))
         before = int(self._before[source])
         rows = Ranges(own.starts * self._size, own.stops * self._size)
-        return Ranges.between(0, before) + rows.shifted(before)
+        taken = Ranges.between(0, before) + rows.shifted(before)
+        if not odd:
+            return taken
+        # A balance asks about the end of one of its groups, which may lie within a step.
+        sources, turns = self.find(draws * self._size + np.arange(odd))
+        return taken + Ranges.of_numbers(turns[sources == source])
 
     def given(self, rows: int) -> list[int]:
         """The rows that each source gives among the first so many of a run by steps."""

@@ -192,7 +192,7 @@ def check_trace(chain, dice):
     assert places(trace.steps_of(chain.data[number][index]["__id__"])) == expected
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(15))
 def test_no_token_comes_twice_in_a_pass_or_is_skipped(tmp_path, seed, monkeypatch):
     kinds = [CUTTING, WHOLE, CONCAT][seed % 3]
     if kinds is CONCAT:  # As for a dataset that is too large to count.
@@ -223,6 +223,21 @@ def test_steps_of_one_source_go_on_in_padded_rows_of_any_length(tmp_path, before
     steps += Job(mix, steps=130, **options).load(first.state()).run()
     for number, each in enumerate(data):
         own = [token for token in tokens_in(steps) if token // SOURCE == number]
+        assert sorted(own[: len(tokens_of(each))]) == sorted(tokens_of(each))
+
+
+@pytest.mark.parametrize("steps", [None, 1000], ids=["by epochs", "by steps"])
+@pytest.mark.parametrize("done", [6, 12, 17])
+def test_a_balanced_group_may_end_within_a_step_of_one_source(tmp_path, steps, done):
+    """Groups are of 16 rows here, and steps of 3."""
+    data = [numbered(tmp_path, n, [1 + k % 8 for k in range(100)]) for n in range(2)]
+    mix = Mix(dict.fromkeys(data, 1), per_batch=True)
+    options = {"batch_size": 3, "steps": steps, "window_size": 300}
+    first = Job(mix, layout=Pack(8, balance=True, with_index=True), **options)
+    before = first.run(done)
+    after = Job(mix, layout=Pack(9, with_index=True), **options).load(first.state()).run(60)
+    for number, each in enumerate(data):
+        own = [token for token in tokens_in(before + after) if token // SOURCE == number]
         assert sorted(own[: len(tokens_of(each))]) == sorted(tokens_of(each))
 
 
