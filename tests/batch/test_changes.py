@@ -11,6 +11,7 @@ from shardfmt import Budget, Mix, Pack, Pad, UsageError
 from shardfmt.batch.trace import trace_of
 from shardfmt.plan import relayout
 from tests.batch.steering import SAMPLE, SOURCE, Job, numbered, tokens_in, tokens_of
+from tests.support import shrink_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -64,6 +65,7 @@ class Chain:
         """Run until the passes that have begun must be over, and check that each is whole."""
         begun = list(self.delivered)
         self.weights, self.mixing = dict.fromkeys(range(3), 1), {"by": "repeats"}
+        self.limit = None
         self.options |= {"ranks": 1, "batch_size": 64, "lanes": None, "by_steps": True}
         for _ in range(40):
             self.go(2)
@@ -83,6 +85,8 @@ class Chain:
             mixing = mixing | {
                 "schedule": {k: dict(zip(weights, w, strict=False)) for k, w in stages}
             }
+        if self.limit and len(weights) > 1:  # The first has none, so that the run can go on.
+            mixing = mixing | {"max_repeats": dict.fromkeys(list(weights)[1:], self.limit)}
         source = Mix(weights, **mixing) if len(weights) > 1 else next(iter(weights))
         job = Job(source, steps=length, **options)
         return job.load(self.state, self.earlier) if self.state else job
@@ -108,7 +112,8 @@ class Chain:
             n: dice.choice([1, 2, 0.3]) for n in dice.sample(range(3), dice.randint(1, 3))
         }
         self.mixing = {"by": dice.choice(["samples", "tokens", "repeats"])}
-        self.mixing["per_batch"] = dice.random() < 0.25
+        self.mixing["per_batch"] = dice.random() < 0.4
+        self.limit = dice.choice([None, None, 1, 1.5])
         if self.mixing["by"] != "repeats" and dice.random() < 0.4:
             starts = sorted(dice.sample(range(1, 400), 2))
             self.mixing["schedule"] = {start: [1, *dice.choices([0, 3], k=2)] for start in starts}
@@ -197,6 +202,8 @@ def test_no_token_comes_twice_in_a_pass_or_is_skipped(tmp_path, seed, monkeypatc
     kinds = [CUTTING, WHOLE, CONCAT][seed % 3]
     if kinds is CONCAT:  # As for a dataset that is too large to count.
         monkeypatch.setattr(relayout, "MOST_COUNTED", 0)
+    if seed % 2:
+        shrink_blocks(monkeypatch)
     chain = Chain(tmp_path, seed, kinds)
     for _ in range(7):
         chain.go(chain.dice.choice([0, 1, 3, 8, 14]))
