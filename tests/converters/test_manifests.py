@@ -145,6 +145,7 @@ def test_durations_in_a_csv_file_become_numbers_and_blank_ones_are_measured(tmp_
     ("table", "header", "folders"),
     [
         ("rows.csv", "image,mask", ["images", "masks"]),
+        ("rows.csv", "Image,MASK", ["images", "masks"]),
         ("rows.csv", "file_name,mask_file_name", ["images", "mask"]),
         ("noisy.csv", "noisy_path,clean_path", ["noisy", "clean"]),
     ],

@@ -69,4 +69,5 @@ def paths_in(folder: Store, key: str) -> Paths:
 def _named_after(key: str) -> tuple[str, ...]:
     """Such as mask/ and masks/ for the field `mask_path`."""
     match = _OWN_NAME.fullmatch(key)
-    return (match[1], f"{match[1]}s") if match else ()
+    words = (match[1], match[1].lower()) if match else ()
+    return tuple(word + ending for word in words for ending in ("", "s"))
