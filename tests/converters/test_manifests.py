@@ -164,7 +164,16 @@ def test_two_fields_may_share_a_folder_but_the_same_files_get_a_warning(tmp_path
     (row,) = read(saved(tmp_path / "a.csv", "image,other\n1.png,2.png\n"), format="media")
     assert row["other"] == file("2.png", "images/2.png")
     with pytest.warns(UserWarning, match="'image' and 'gt' name the same files"):
-        read(saved(tmp_path / "a.csv", "image,gt\n1.png,1.png\n"), format="media")
+        read(saved(tmp_path / "a.csv", "image,gt\n2.png,\n1.png,1.png\n"), format="media")
+
+
+def test_a_missing_mask_is_a_bad_row_and_files_that_are_all_missing_are_told(tmp_path):
+    tree(tmp_path, ["images/1.png", "images/2.png", "Masks/1.png"])
+    with pytest.raises(InputError, match=r"line 3: there is no file .*Masks/2\.png"):
+        read(saved(tmp_path / "a.csv", "image,mask\n1.png,1.png\n2.png,2.png\n"), format="media")
+    with pytest.warns(UserWarning, match=r"'depth' stays text, as its files, such as 'd/1\.png'"):
+        (row,) = read(saved(tmp_path / "a.csv", "image,depth\n1.png,d/1.png\n"), format="media")
+    assert row["depth"] == "d/1.png"
 
 
 @pytest.mark.parametrize("ending", [".png", ""])

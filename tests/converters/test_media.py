@@ -190,7 +190,8 @@ def test_nemos_common_voices_and_llavas_manifests(tmp_path):
     table = saved(tmp_path / "train.tsv", "path\tsentence\twas\na.wav\tHello.\told.wav\n")
     audio = {"bytes": wav(0.5), "path": "a.wav"}
     expected = {"audio": audio, "sentence": "Hello.", "was": "old.wav", "duration": 0.5}
-    assert read(table, format="media") == [expected]
+    with pytest.warns(UserWarning, match="'was' stays text"):
+        assert read(table, format="media") == [expected]
 
     tree(tmp_path, ["1.jpg"])
     chats = [{"url": "http://127.0.0.1:9/1.jpg"}, {"image": "1.jpg"}, {"image": ["1.jpg"] * 2}]

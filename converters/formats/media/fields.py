@@ -81,10 +81,11 @@ def file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -
     """
     seen: dict[str, _Texts] = defaultdict(_Texts)
     in_chats: dict[str, _Texts] = defaultdict(_Texts)
-    rows = 0
+    rows, first = 0, list[Record]()
     for piece in pieces:
         for record in records_in(piece):
-            rows += 1
+            if (rows := rows + 1) <= _TRIED_PATHS:
+                first.append(record)
             for key, value in record.items():
                 seen[key].add(value)
                 if isinstance(value, list) and (images := images_in_chat(value)):
@@ -99,7 +100,9 @@ def file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -
     duration = seen.get(DURATION, _Texts())
     are_stored_as_numbers = duration.filled == rows and not duration.kinds
     needs_durations = not are_stored_as_numbers and all(map(is_number, duration.first))
-    if any(found.values()):  # Another field may only say what a file was once called.
+    if any(found.values()):
+        _warn_of_lost(name, {k: seen[k].first[0] for k in keys if not found[k] and k not in marked})
+        _warn_of_twins(name, {key: paths for key, paths in found.items() if paths}, first)
         keys = [key for key in keys if found[key] or key in marked]
     elif not keys and len(in_chats) == 1 and not {IMAGES, "image"} & {*seen}:
         ((key, texts),) = in_chats.items()
@@ -120,8 +123,6 @@ def file_fields(name: str, pieces: list[Piece], folder: Store, finder: Finder) -
         paths = found[key] or paths_in(folder, key)
         column = key if column in taken else column
         fields.append(FileField(key, column, paths.locate, texts.has_lists))
-    places = {key: (at.folder.location, seen[key].first) for key, at in found.items() if at}
-    _warn_of_twins(name, places)
     clips = [each for each in fields if seen[each.name].kind == "audio" and not each.is_list]
     timed = _timed(name, clips) if clips and needs_durations else None
     return [replace(each, is_timed=each is timed) for each in fields]
@@ -139,10 +140,21 @@ def _timed(name: str, clips: list[FileField]) -> FileField:
     return timed
 
 
-def _warn_of_twins(name: str, places: dict[str, tuple[str, list[str]]]) -> None:
+def _warn_of_lost(name: str, examples: dict[str, str]) -> None:
+    """It is no error, since such a field may only say what a file was once called."""
+    for key, example in examples.items():
+        warnings.warn(
+            f"In {name}, {key!r} stays text, as its files, such as {example!r:.200}, were not "
+            "found. If you want them, give their paths from the manifest's folder.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_twins(name: str, found: dict[str, Paths], records: list[Record]) -> None:
     """Two fields with the same names, such as an image's and its mask's, often mean two folders."""
-    for one, other in combinations(places, 2):
-        if places[one] == places[other]:
+    for one, other in combinations(found, 2):
+        same = [each[one] == each[other] for each in records if each.get(one) and each.get(other)]
+        if found[one].folder.location == found[other].folder.location and 2 * sum(same) > len(same):
             warnings.warn(
                 f"In {name}, {one!r} and {other!r} name the same files. If they lie in different "
                 "folders, start each path with its folder.",

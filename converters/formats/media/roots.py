@@ -46,13 +46,14 @@ class Folders:
         own_names = _named_after(key)
         paths = {n: paths_in(self._folder.child(n), key) for n in (*own_names, *self._names)}
         counts = {name: self.count(paths[name], texts) for name in paths}
-        if (most := max(counts.values())) <= own_count:
-            return own if own_count else None
         taken = {name for other in keys if other != key for name in _named_after(other)}
-        fitting = [name for name in counts if counts[name] == most]
-        if not set(fitting).isdisjoint(own_names):
-            taken |= set(_USUAL_FOLDERS).difference(own_names)
+        if any(counts[name] for name in own_names):  # Even if it lacks some of its files.
+            taken = taken.union(_USUAL_FOLDERS).difference(own_names)
+        fitting = [name for name in counts if counts[name]]
         fitting = [name for name in fitting if name not in taken] or fitting
+        if (most := max((counts[name] for name in fitting), default=0)) <= own_count:
+            return own if own_count else None
+        fitting = [name for name in fitting if counts[name] == most]
         if len(set(map(str.casefold, fitting))) > 1:  # Some file systems ignore the case.
             raise InputError(
                 f"In {self._manifest}, the names in {key!r} fit files in several folders, "
@@ -69,5 +70,5 @@ def paths_in(folder: Store, key: str) -> Paths:
 def _named_after(key: str) -> tuple[str, ...]:
     """Such as mask/ and masks/ for the field `mask_path`."""
     match = _OWN_NAME.fullmatch(key)
-    words = (match[1], match[1].lower()) if match else ()
+    words = (match[1], match[1].lower(), match[1].title()) if match else ()
     return tuple(word + ending for word in words for ending in ("", "s"))
