@@ -173,6 +173,12 @@ def _stated_for(column: str, reader: Reader, layout: Pad, columns: Names) -> dic
     shared = [name for name in lists if name in (*NAMED_MASKS, layout.loss_mask)]
     stated = {name: name for name in shared if _fits(reader, name, column)}
     named = stating_columns(column) | {prefix_of(column) + POSITIONS: POSITIONS}
+    for name in filter(reader.schema.names.__contains__, (*named, *NAMED_MASKS)):
+        if name not in (*layout.ignore, *columns) and holds_documents(reader, name):
+            raise UsageError(
+                f"{name!r} in {reader.store.location} has a list for each document, which Pad "
+                f"cannot obey.\nIf all tokens count, pass ignore=[{name!r}] to Pad."
+            )
     stated |= {name: role for name, role in named.items() if name in lists and name not in shared}
     for name, role in stated.items():
         if role not in (LABELS, POSITIONS):
