@@ -32,7 +32,7 @@ def sized(rules: Rules, reader: Reader, measure: Measure) -> Rules:
         return rules
     if not len(reader):
         return rules.with_values(np.zeros(0))
-    name, widths = rules.budget.column, measure.widths()
+    name, widths = rules.budget.column, measure.widths(rules.budget.limit)
     if name and name not in reader.schema.names and ids_of(name) in tokenised_columns(reader):
         name = ids_of(name)  # As in a layout, a field's name stands for its tokens.
     if counted := [column for column in widths if name in (None, column)]:
@@ -46,7 +46,8 @@ def sized(rules: Rules, reader: Reader, measure: Measure) -> Rules:
             values = reader.all_lengths(column)
         else:
             values = derived(reader, [column], "budget", _as_floats)
-        is_stored = reader.owner_of(column) is reader
+        is_stored = measure.leads(reader.owner_of(column))
+        measure.is_joined |= not is_stored
     _check(rules, reader, measure, " or ".join(map(repr, counted)), values)
     return rules.with_values(values, "" if is_stored else digest(values.tobytes()))
 

@@ -11,6 +11,7 @@ from shardfmt.batch.measure import Measure
 from shardfmt.errors import UsageError
 from shardfmt.format import arrays
 from shardfmt.format.arrays import Array, Flags, Ints, offsets_of, ranges
+from shardfmt.format.checksums import digest
 from shardfmt.plan.counts import Losses
 from shardfmt.read.reader import Reader
 from shardfmt.read.scan import derived
@@ -39,7 +40,8 @@ class FieldLengths:
                 _refuse_overlong(field, sizes.longest)
             self.kept += sizes.kept
             self.excess += sizes.tokens - sizes.kept
-            self.extents.append((int(sizes.longest.max(initial=0)), sizes.most))
+            longest, most = (int(each.max(initial=0)) for each in (sizes.longest, sizes.counts))
+            self.extents.append((longest, most))
         self.drops = fields[0].layout.overlong == "drop"
         limits = [f"{field.column}:{field.layout._limit}" for field in fields]
         self.name = " ".join(limits)
@@ -53,6 +55,10 @@ class FieldsMeasure(Measure):
         self._fields = lengths.fields
         self._kept, excess = lengths.kept[: len(reader)], lengths.excess[: len(reader)]
         self.name, self.longest = lengths.name, int(self._kept.max(initial=0))
+        owners = (each.reader.owner_of(each.column) for each in self._fields)
+        if len(reader) and not all(map(self.leads, owners)):
+            self.is_joined = True
+            self.name += " " + digest(self._kept.tobytes() + excess.tobytes())
         is_overlong = (excess > 0) & _is_selected(reader)
         count, lost = int(is_overlong.sum()), int(excess[is_overlong].sum(dtype=np.int64))
         if count and lengths.drops:
@@ -69,13 +75,18 @@ class FieldsMeasure(Measure):
     def lengths(self) -> Array:
         return self._kept
 
-    def widths(self) -> dict[str, Ints]:
-        found = {}
+    def widths(self, budget: float) -> dict[str, Ints]:
+        """Any row of a batch may have as many documents as the most, unless it comes alone."""
+        found, count = {}, len(self._kept)
         for field in self._fields:
             sizes, layout = _sizes_of(field), field.layout
-            longest = sizes.longest[: len(self._kept)].astype(np.int64).clip(1, layout._limit)
+            longest = sizes.longest[:count].astype(np.int64).clip(1, layout._limit)
             padded = -(-longest.clip(layout._width or 1) // layout.multiple_of) * layout.multiple_of
-            found[field.column] = padded * max(1, sizes.most)
+            counts = sizes.counts[:count].astype(np.int64).clip(1)
+            if layout.length:  # All batches then have one shape.
+                counts[:] = counts.max(initial=1)
+            most = counts[_is_selected(self._reader)].max(initial=1)
+            found[field.column] = np.maximum(padded * counts, (padded * most).clip(max=int(budget)))
         return found
 
 
@@ -93,15 +104,16 @@ class _Sizes:
     tokens: Array
     kept: Array
     longest: Array
-    most: int = 1
-    """The most sequences in any sample."""
+    counts: Array
+    """Its sequences."""
 
 
 def _sizes_of(field: Field) -> _Sizes:
     reader, column, limit = field.reader, field.column, field.layout._limit
     if not field.holds_documents:
         lengths = reader.all_lengths(column).astype(np.uint32)
-        return _Sizes(lengths, lengths.clip(max=limit) if limit else lengths, lengths)
+        ones = np.broadcast_to(np.uint32(1), lengths.shape)
+        return _Sizes(lengths, lengths.clip(max=limit) if limit else lengths, lengths, ones)
 
     def sizes(table: pa.Table) -> Array:
         documents = arrays.concat(table[column].chunks)
@@ -114,8 +126,7 @@ def _sizes_of(field: Field) -> _Sizes:
 
     # No index holds the lengths of lists within lists, so the column itself is read.
     found = derived(reader, [column], f"sizes of documents within {limit}", sizes)
-    tokens, kept, longest, counts = found.view(np.uint32).reshape(-1, 4).T
-    return _Sizes(tokens, kept, longest, int(counts.max(initial=0)))
+    return _Sizes(*found.view(np.uint32).reshape(-1, 4).T)
 
 
 def _refuse_overlong(field: Field, longest: Array) -> None:

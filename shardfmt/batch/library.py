@@ -1,16 +1,17 @@
 """`Library`: finding the datasets and selections that a run's history names."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from shardfmt.batch.sources import PlannedSource, plan_sources, selection_digest
 from shardfmt.errors import UsageError
 from shardfmt.plan.history import Data, Setup
 from shardfmt.plan.setups import Choices
-from shardfmt.read.join import with_selection
+from shardfmt.read.join import sides_of, with_selection
 from shardfmt.read.reader import Reader
 from shardfmt.read.selection import Selection
 
@@ -30,14 +31,11 @@ class Library:
         if todays and setup == self._setup:
             return todays[0]
         if (name := (setup, data, twin)) not in self._planned:
-            reader = self._view([*earlier, *(source.whole for source in todays)], data)
-            choices = Choices.of(setup)
-            if choices.columns is not None:  # Some may be those of other sources.
-                own = tuple(each for each in choices.columns if each in reader.schema.names)
-                choices = replace(choices, columns=own)
-            with warnings.catch_warnings():  # They were given when this was the recipe.
-                warnings.simplefilter("ignore")
-                self._planned[name] = plan_sources([reader], choices, False)[1][0]
+            if data.joined:
+                self._planned[name] = self._planned_join(earlier, setup, data, twin)
+            else:
+                views = [*earlier, *(source.whole for source in todays)]
+                self._planned[name] = _plan(self._view(views, data), setup)
         return self._planned[name]
 
     def dataset(self, earlier: Sequence[Reader], data: Data) -> Reader | None:
@@ -71,6 +69,32 @@ class Library:
         twins = [each.shards for each in todays if each.fingerprint == reader.manifest.fingerprint]
         return bool(twins) and reader.manifest.shards not in twins
 
+    def _planned_join(
+        self, earlier: Sequence[Reader], setup: Setup, data: Data, twin: int
+    ) -> PlannedSource:
+        """Only planning a join shows whether its columns give the sizes that they gave then."""
+        selection = self.selection(earlier, data)
+
+        def fitting(views: Iterable[Reader]) -> Iterator[PlannedSource]:
+            for view in views:
+                if data.fingerprint not in (side.manifest.fingerprint for side in sides_of(view)):
+                    continue
+                if selection_digest(view) != data.selection:
+                    view = with_selection(view, selection)
+                with suppress(UsageError):  # It may lack the columns.
+                    planned = _plan(view, setup)
+                    if planned.data == data and not self._has_other_files(planned.reader):
+                        yield planned
+
+        todays = fitting(source.whole for source in self._sources)
+        if found := list(islice(todays, twin + 1)) or list(islice(fitting(earlier), 1)):
+            return found[-1]
+        raise UsageError(
+            f"The run has read the dataset {data} with joined columns that decided its rows, and "
+            "no view here has them as they were.\nMake that join again, with the versions and any "
+            "selection that it had, and pass it with earlier=[view]."
+        )
+
     def _view(self, earlier: Sequence[Reader], data: Data) -> Reader:
         reader, selection = self.dataset(earlier, data), self.selection(earlier, data)
         if reader is None:
@@ -88,3 +112,13 @@ class Library:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_planned": {}}
+
+
+def _plan(reader: Reader, setup: Setup) -> PlannedSource:
+    choices = Choices.of(setup)
+    if choices.columns is not None:  # Some may be those of other sources.
+        own = tuple(each for each in choices.columns if each in reader.schema.names)
+        choices = replace(choices, columns=own)
+    with warnings.catch_warnings():  # They were given when this was the recipe.
+        warnings.simplefilter("ignore")
+        return plan_sources([reader], choices, False)[1][0]

@@ -17,12 +17,14 @@ class Measure:
         longest: The greatest length.
         selection: The samples to plan; None for all.
         losses: What was dropped or truncated beforehand, to be added to the plan's own losses.
+        is_joined: Whether the rows depend on a column that is joined to the leading dataset.
     """
 
     def __init__(self, reader: Reader, column: str | None) -> None:
         self._reader, self._column = reader, column or ""
         self.name, self.longest = column, reader.longest(self._column)
         self.selection, self.losses = reader.selection, Losses()
+        self.is_joined = False
 
     def tokens_in(self, spans: Spans) -> Ints:
         """The sum of the lengths in each of some runs or blocks, selected or not."""
@@ -32,6 +34,10 @@ class Measure:
         """The length of every stored sample."""
         return self._reader.all_lengths(self._column)
 
-    def widths(self) -> dict[str, Ints]:
+    def leads(self, owner: Reader) -> bool:
+        """Whether the owner of a column is the dataset whose fingerprint decides the order."""
+        return owner.manifest.fingerprint == self._reader.manifest.fingerprint
+
+    def widths(self, budget: float) -> dict[str, Ints]:
         """With several token columns: for each, the places that every stored sample needs."""
         return {}

@@ -18,7 +18,7 @@ from shardfmt.plan.history import Data, History, Leg, Position, Source
 from shardfmt.plan.setups import Choices
 from shardfmt.plan.state import Identity
 from shardfmt.plan.stints import steps_done
-from shardfmt.read.join import JoinedReader
+from shardfmt.read.join import sides_of
 from shardfmt.read.reader import Reader
 from shardfmt.read.selection import Selection
 
@@ -175,11 +175,8 @@ def _refuse_other_version(source: PlannedSource, removed: set[str]) -> None:
 
 def _refuse_other_side(source: PlannedSource, removed: set[str]) -> None:
     """Refuse a join whose other side now decides the order, since samples would be repeated."""
-    sides = [source.whole]
-    while sides:
-        if isinstance(side := sides.pop(), JoinedReader):
-            sides += [side.first, side.second]
-        elif side.manifest.fingerprint in removed:
+    for side in sides_of(source.whole):
+        if side.manifest.fingerprint in removed:
             raise UsageError(
                 f"The change cannot be honoured: the run has read a join in the order of "
                 f"{side.store.location}, but would now read it in that of "

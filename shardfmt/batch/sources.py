@@ -44,7 +44,8 @@ class PlannedSource:
         self.measure = measure = assembler.measure(place, self.reader)
         rules = sized(rules_of(assembler.planned_layout, choices.budget), whole, measure)
         self.plan, self.stored = plan_of(self.reader, measure, rules, choices.order)
-        self.data = Data(self.reader.manifest.fingerprint, selection_digest(whole))
+        joined = digest(self.stored.layout.encode()) if measure.is_joined else None
+        self.data = Data(self.reader.manifest.fingerprint, selection_digest(whole), joined)
         self.key = f"{self.stored.layout} {measure.selection and measure.selection.digest}"
         self.measured = measure.name
         self.takes_parts = rules.has_tokens and not assembler.keeps_samples_whole

@@ -136,6 +136,6 @@ def _expect(planned: Planned, saved: int | None, found: int) -> None:
     if saved not in (None, found):
         raise UsageError(
             f"The state has {saved:,} rows for a pass over {planned.location}, but the data gives "
-            f"{found:,}. A joined column that decides the rows may have changed.\n"
+            f"{found:,}.\n"
             "Pass the dataset that the run had then, with earlier=[...]."
         )

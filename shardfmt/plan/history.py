@@ -37,6 +37,8 @@ class Data(Struct, frozen=True, omit_defaults=True):
 
     fingerprint: str
     selection: str | None = None
+    joined: str | None = None
+    """A digest of the sizes in joined columns, if they decide the rows. No fingerprint has them."""
 
     def __str__(self) -> str:
         return self.fingerprint + (f" with selection {self.selection}" if self.selection else "")

@@ -34,7 +34,8 @@ class Pack:
             and in order. "concat" joins them and cuts anywhere.
         overlong: What to do with a sample that is longer than a row: "split" it, "truncate" it,
             "drop" it, or raise an "error" when the dataset is made.
-        max_samples: The most samples in a row. An attention kernel sees the padding as one more.
+        max_samples: The most stored samples in a row. An attention kernel sees the padding as
+            one more, and each sequence of a sample that was packed elsewhere.
         balance: Even out the cost of attention among the ranks in each step.
         keys: Which of "input_ids", "position_ids" and "labels" to build; by default all.
         attention: Also mark the samples' bounds for attention: with "cu_seqlens" for a

@@ -160,6 +160,7 @@ class Dataset:
         """One rank's contiguous slice of a column, `__id__` or `__index__`, as one NumPy array.
 
         Vectors of one length give a matrix. Text and other values give an array of objects.
+        Nulls among numbers, and tensors of unlike shapes, are refused; `to_arrow` gives those.
         """
         rank, ranks = without_replicas(
             options.whole("rank", rank, 0), options.whole("world_size", world_size), 1

@@ -88,8 +88,8 @@ class JoinedReader(Reader):
         second = self.second.only(theirs, tokens if tokens in theirs else None)
         if self.pairing and tokens in theirs:
             raise UsageError(
-                f"The tokens in {tokens!r} come from {second.store.location}, which has only the "
-                f"selected samples of {first.store.location}.\nJoin the two the other way round."
+                f"The tokens in {tokens!r} come from {second.store.location}, which stores other "
+                f"samples than {first.store.location}.\nJoin the two the other way round."
             )
         if not (ours or self.pairing):
             return with_selection(second, self.selection)
@@ -183,6 +183,13 @@ def with_selection(reader: Reader, selection: Selection | None) -> Reader:
         reader = copy.copy(reader)
         reader.selection = selection
     return reader
+
+
+def sides_of(reader: Reader) -> list[Reader]:
+    """The datasets that a join is made of; any other reader alone."""
+    if isinstance(reader, JoinedReader):
+        return [*sides_of(reader.first), *sides_of(reader.second)]
+    return [reader]
 
 
 def content_of(reader: Reader) -> str:

@@ -280,3 +280,25 @@ def test_a_budget_holds_for_each_column_and_resumes_on_other_ranks(tmp_path, see
         assert plain(batch) == modelled(rows, limits, 0, 1)
         seen += [index for index in indices if index >= 0]
     assert sorted(seen) == list(range(60))
+
+
+def test_a_sample_with_many_documents_does_not_push_others_out_of_a_budget(tmp_path):
+    documents = [[[4] * 8], [[5] * 8], [[6]] * 20, [[7] * 9] * 8]
+    data = write(tmp_path, ({"q": [1], "docs": each} for each in documents))
+    layout = Pad(column=["q", "docs"], overlong="drop", with_index=True)
+
+    def shapes(view):
+        batches = loader(view, batch_size=shardfmt.Budget(64), layout=layout)
+        return {tuple(sorted(b["__index__"].tolist())): b["docs_input_ids"].shape for b in batches}
+
+    assert shapes(data) == {(0,): (1, 1, 8), (1,): (1, 1, 8), (2,): (1, 20, 1)}
+    assert shapes(data.select([0, 1])) == {(0, 1): (2, 1, 8)}
+
+
+@pytest.mark.parametrize("name", ["docs_loss_mask", "docs_labels", "loss_mask"])
+def test_masks_of_documents_are_refused_until_they_are_ignored(tmp_path, name):
+    data = write(tmp_path, [{"q": [1], "docs": [[4, 5], [6]], name: [[0, 1], [0]]}])
+    with pytest.raises(UsageError, match=f"{name}' in .* has a list for each document"):
+        loader(data, batch_size=1, layout=Pad(column=["q", "docs"]))
+    (batch,) = loader(data, batch_size=1, layout=Pad(column=["q", "docs"], ignore=[name]))
+    assert batch["docs_input_ids"].tolist() == [[[4, 5], [6, 0]]]
