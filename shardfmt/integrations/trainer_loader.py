@@ -12,6 +12,7 @@ from shardfmt.batch.columns import BUILT
 from shardfmt.batch.labels import STARTS
 from shardfmt.errors import UsageError
 from shardfmt.format.label_columns import IGNORE
+from shardfmt.integrations.loss_needs import LossNeeds
 from shardfmt.integrations.prepared import PreparedLoader, for_accelerator
 from shardfmt.plan.history import Position
 from shardfmt.torch.attention import BOUNDS, MEANT_TO_MIX, has_bounds
@@ -42,6 +43,9 @@ class TrainerLoader(PreparedLoader):
         self._is_training, self._needs_labels = is_training, needs_labels
         self._keys = self._kept_keys(trainer)
         self._is_collated = collator is not None
+        self._loss = LossNeeds.of(trainer)
+        if is_training and not self._is_collated and dataset._transform.function is None:
+            self._loss.check(dataset._pipeline)
         tail = "drop" if args.dataloader_drop_last else dataset._cluster.tail
         budget = dataset._pipeline.budget
         cluster = {"batch_size": 1 if budget else batch_size, "tail": tail}
@@ -104,19 +108,27 @@ class TrainerLoader(PreparedLoader):
         kept = dict(batch)
         if "label" in kept:
             kept.setdefault("labels", kept.pop("label"))
-        if self._needs_labels and "labels" not in kept and "attention_mask" in kept:
+        if self._needs_labels and "labels" not in kept:
+            if "attention_mask" not in kept:
+                raise UsageError("SFTTrainer needs 'labels'. Add them to the layout's keys.")
             kept["labels"] = kept["input_ids"].masked_fill(kept["attention_mask"] == 0, IGNORE)
+        if self._loss.decoder_inputs and "labels" in kept and "decoder_input_ids" not in kept:
+            kept["decoder_input_ids"] = self._loss.decoder_inputs(labels=kept["labels"])
         return _only(self._keys, kept)
 
     def _without_filler(self, batch: Any) -> Any:
-        """The batch without its filler, unless labels of -100 make that harmless. It comes last."""
+        """The batch without its filler, which comes last, unless its tokens' labels are -100.
+
+        A row's own label of -100 is not enough: only cross-entropy skips it.
+        """
         rows, real = self._rows, self._real_rows
-        if real == rows or self._dataset._pipeline.filler_is_ignored:
+        is_marked = self._dataset._pipeline.filler_is_ignored
+        if real == rows or (is_marked and not _has_labels_of_rows(batch)):
             return batch
         columns = batch.values() if isinstance(batch, Mapping) else [None]
         if real and all(_has_rows(column, rows) for column in columns):
             return {key: column[:real] for key, column in batch.items()}
-        if self._is_training:
+        if self._is_training and (self._loss.counts_every_label or not is_marked):
             warnings.warn(
                 "Trainer will train on a copy of a sample. It fills a batch that it cannot be "
                 'left out of, and has no label that a loss ignores. Pass tail="drop".',
@@ -152,6 +164,12 @@ def _only(keys: frozenset[str] | None, values: Any) -> Any:
     if keys is None or not isinstance(values, Mapping):
         return values
     return {key: value for key, value in values.items() if key in keys}
+
+
+def _has_labels_of_rows(batch: Any) -> bool:
+    """Whether a batch's labels are other than one for each token."""
+    pair = [batch.get(key) for key in ("labels", "input_ids")] if isinstance(batch, Mapping) else []
+    return len({each.shape for each in pair if isinstance(each, torch.Tensor)}) > 1
 
 
 def _has_rows(column: Any, rows: int) -> bool:

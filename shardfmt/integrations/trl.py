@@ -17,7 +17,12 @@ from shardfmt.integrations.autodetect.releases import warn_if_untested
 from shardfmt.integrations.autodetect.trl import PairView, PromptView, preparing_trainer
 from shardfmt.integrations.autodetect.view import MapView
 from shardfmt.integrations.trl_pairs import PairExamples, refuse_precomputing
-from shardfmt.integrations.trl_trainers import check_suits, holds_pairs, kind_of
+from shardfmt.integrations.trl_trainers import (
+    check_suits,
+    holds_pairs,
+    kind_of,
+    warn_of_unused_labels,
+)
 from shardfmt.models.releases import release_of, spelled
 from shardfmt.plan.layouts import Pack
 from shardfmt.torch.dataset import RankDataset
@@ -143,6 +148,7 @@ class _Tokens(TrlDataset):
         if isinstance(layout, Pack) and layout.attention:
             raise UsageError("TRL marks the bounds of packed samples itself. Leave out attention.")
         _check_release(self._is_packed)
+        warn_of_unused_labels(view._pipeline)
         super().__init__(view, ["input_ids", "labels", "seq_lengths"][: 2 + self._is_packed])
 
     def _examples(self, rows: list[Any]) -> list[dict[str, Any]]:

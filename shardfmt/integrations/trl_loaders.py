@@ -148,10 +148,11 @@ class PromptLoader(TrainerLoader):
     def _finished(self, batch: list[Any]) -> list[Any]:
         if self._is_training and self._real_rows < len(batch):
             warnings.warn(
-                "The last batch of each epoch is filled up with copies of other prompts, which "
+                "The last batch of each epoch is filled up with copies of its own prompts, which "
                 'are trained on. To drop that batch, as TRL does, pass tail="drop".',
                 stacklevel=2,
             )
+            batch = list(islice(cycle(batch[: self._real_rows or 1]), len(batch)))
         part = self._accelerator.process_index % self._sharers
         own = np.split(np.arange(len(batch)).repeat(self._copies), self._sharers)[part]
         return [copy.deepcopy(batch[place]) for place in own.tolist()]

@@ -1,10 +1,11 @@
 """Which of TRL's trainers take our data, and what each of them needs of a dataset."""
 
+import warnings
 from typing import Any, Literal
 
 from shardfmt.batch.pipeline import Pipeline
 from shardfmt.errors import UsageError
-from shardfmt.format.label_columns import PADDING
+from shardfmt.format.label_columns import LABELS, MASKS, PADDING
 from shardfmt.format.token_columns import INPUT_IDS
 
 Kind = Literal["tokens", "preferences", "rewards", "prompts"]
@@ -60,3 +61,24 @@ def check_suits(trainer: Any, pipeline: Pipeline) -> None:
             f"{type(trainer).__name__} needs equally many rows on all ranks, so it cannot take a "
             "Budget. Pass a number of rows as batch_size."
         )
+    if pipeline.steps is not None and kind == "prompts":
+        raise UsageError(
+            f"{type(trainer).__name__} cannot take a run by steps. Leave out the dataset's steps, "
+            "and set max_steps in the trainer's arguments."
+        )
+    if kind == "tokens":
+        warn_of_unused_labels(pipeline)
+
+
+def warn_of_unused_labels(pipeline: Pipeline) -> None:
+    """`SFTTrainer` labels every token of a row that has no labels, whatever its record says."""
+    if pipeline.layout is None or LABELS in pipeline.keys:
+        return
+    for reader in pipeline.readers:
+        stored = (name for name in (LABELS, *MASKS) if name in reader.manifest.lists)
+        if name := next((each for each in stored if each not in pipeline.layout.ignore), None):
+            warnings.warn(
+                f"{name!r} in {reader.store.location} is not obeyed, and all tokens are trained "
+                "on. Add 'labels' to the layout's keys.",
+                stacklevel=2,
+            )

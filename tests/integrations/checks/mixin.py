@@ -1,6 +1,7 @@
 """`TrainerMixin` and `AccelerateLoader` on two processes. `resizing.py` changes their number."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -104,6 +105,44 @@ def check_the_mixin_trains_on_no_filler(folder):
     with common.caught() as messages:
         Trainer(model, args, train_dataset=dataset(folder / "one", samples[:1])).train()
     assert gathered(any('tail="drop"' in text for text in messages)) == [False, True]
+
+
+def check_the_mixin_keeps_filler_from_a_regression_on_whole_numbers(folder):
+    def trained(label, tail):
+        model = bert(BertForSequenceClassification, num_labels=1)
+        data = dataset(folder / label.__name__, records(label, 5), tail=tail, shuffle=False)
+        args = arguments(folder, per_device_train_batch_size=4, **ONE_STEP)
+        trainer = Trainer(model, args, train_dataset=data)
+        return trainer.evaluate(data)["eval_loss"], trainer.train().training_loss
+
+    for tail in ("pad", "fill"):
+        assert trained(int, tail) == pytest.approx(trained(float, tail))
+    model = bert(BertForSequenceClassification, num_labels=1)
+    alone_in_batch = dataset(folder / "one", records(int, 1))
+    with common.caught() as messages:
+        Trainer(model, arguments(folder, **ONE_STEP), train_dataset=alone_in_batch).train()
+    assert gathered(any('tail="drop"' in text for text in messages)) == [False, True]
+
+
+def check_the_mixin_serves_an_encoder_decoder_or_says_what_it_lacks(folder):
+    def trainer(layout, converting, **options):
+        path = folder / f"{torch.distributed.get_rank()}-{next(iter(converting))}"
+        texts = pa.table({"a": ["\5\6"] * 4, "b": ["\7"] * 4})
+        data = shardfmt.convert(texts, path, tokenizer="bytes", workers=1, **converting)
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=258, decoder_start_token_id=0, **sizes)
+        model = transformers.T5ForConditionalGeneration(config)
+        stream = shardfmt.StreamingDataset(data, batch_size=2, layout=layout)
+        return Trainer(model, arguments(folder, **ONE_STEP, **options), train_dataset=stream)
+
+    fields = {"text_field": ["a", "b"]}
+    with common.caught() as messages:
+        assert trainer(Pad(target="b"), fields, label_smoothing_factor=0.1).train().training_loss
+    assert not any("target=" in text for text in messages)
+    with pytest.warns(UserWarning, match="no 'labels' for the model's decoder"):
+        trainer(Pad(), fields).get_train_dataloader()
+    with pytest.warns(UserWarning, match="encoder sees the answer"):
+        trainer(Pad(), {"prompt_field": "a", "completion_field": "b"}).get_train_dataloader()
 
 
 def check_the_mixin_gives_trl_the_layouts_batches(folder):

@@ -205,6 +205,9 @@ def check_grpo_fills_or_drops_its_last_batch_and_evaluates_all_prompts(folder):
             trainer.train()
         assert sorted(Counter(groups_in(seen, 2)).values()) == times
         assert any(gathered(any("filled up" in text for text in messages))) == (tail == "pad")
+    trainer, seen = prompted(GRPOTrainer, folder, 4, gradient_accumulation_steps=4, **options)
+    trainer.train()
+    assert Counter(groups_in(seen, 2)) == dict.fromkeys(range(4), 2)
     for as_given in (as_it_is, as_trl):
         trainer, seen = prompted(GRPOTrainer, folder, 5, as_given, num_generations=4)
         assert "eval_loss" in trainer.evaluate()
