@@ -85,7 +85,9 @@ class Course:
         starts = (n for n in range(number, origin, -1) if self._names[n] in known)
         start = next(starts, origin)
         left = known[self._names[start]].passes if start > origin else []
-        for each in range(start, number):
+        # Passes that have ended need no following, so their data may be gone.
+        ended = (n for n in reversed(range(start, number)) if self._has_ended(n, key, origin))
+        for each in range(next(ended, start), number):
             changed = self._left_by(each, key, origin)
             left = left if changed is None else changed
             known[self._names[each + 1]] = _Left(left)
@@ -106,18 +108,30 @@ class Course:
         """None if that leg took nothing from these passes. Its data is then not needed."""
         if (place := self.legs[number].place_of(key)) is None:
             return None
-        series = self.series(number)[place]
-        group = [*(each for each, _ in series.source.carried), number].index(origin)
+        if self._has_ended(number, key, origin):
+            return []
+        series, group = self.series(number)[place], self._group(number, place, origin)
         taken = self.taken(number, place, group, exact=False)
         if not taken.count:
             return None
-        if taken.count == series.turns_in(group).count:
-            return []
         if self.legs[number].balance:
             taken = self.taken(number, place, group)
         left = series.left(group, taken)
         series.forget()
         return left
+
+    def _has_ended(self, number: int, key: int, origin: int) -> bool:
+        """Whether a leg has taken all that it carried from an origin. This needs no data."""
+        if number == origin or (place := self.legs[number].place_of(key)) is None:
+            return False
+        group = self._group(number, place, origin)
+        taken = self.taken(number, place, group, exact=False)
+        return taken.count == self.series(number)[place].turns_in(group).count
+
+    def _group(self, number: int, place: int, origin: int) -> int:
+        """The group of a source's series that holds the passes from an origin."""
+        carried = self.legs[number].sources[place].carried
+        return [*(each for each, _ in carried), number].index(origin)
 
     def _planned(self, number: int, place: int) -> Planned:
         leg = self.legs[number]

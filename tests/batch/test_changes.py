@@ -260,6 +260,20 @@ def test_the_state_is_small_after_100_changes(tmp_path):
     assert len(json.dumps(state)) < 20_000
 
 
+@pytest.mark.parametrize("change", [{"ranks": 2}, {"seed": 1}, {"layout": Pad(with_index=True)}])
+@pytest.mark.parametrize("steps", [None, 99], ids=["by epochs", "by steps"])
+def test_a_selection_is_not_needed_once_its_pass_has_ended(tmp_path, change, steps):
+    data = numbered(tmp_path, 0, [1] * 20)
+    old, new = data.select(range(18)), data.select(range(2, 20))
+    options = {"batch_size": 2, "steps": steps}
+    (first := Job(old, **options)).run(4)
+    second = Job(new, **options).load(first.state(), [old])
+    second.run(6)
+    second.run(2)
+    expected = Job(new, **options | change).load(second.state(), [old]).run(5)
+    assert Job(new, **options | change).load(second.state()).run(5) == expected
+
+
 def test_the_same_exclusion_after_an_append_needs_no_earlier_view(tmp_path):
     data = numbered(tmp_path, 0, [3] * 20)
     bad = [data[3]["__id__"]]
