@@ -83,17 +83,28 @@ class Epoch:
         ours, done = self.series[source].turns_in(group), rows_taken(progress)
         if not self._balance or not done:
             return self.draws.taken(source, progress) & ours
-        # Up to the start of the balance's last round of groups, its order makes no difference.
-        start, rounds = [each for each in self._sections if each[0] <= done][-1]
-        lanes = self._lanes.count
-        if done < start + rounds * lanes:
-            whole = done - (done - start) % (self._balance.group * lanes)
-        else:
-            whole = done
+        whole, lanes = self._settled(done), self._lanes.count
         wanted = {int(self._first_groups[source]) + group} if exact else ()
         sources, turns = self._draw(self._balanced(np.arange(whole, done), wanted))
         late = Ranges.of_numbers(turns[sources == source])
         return (self.draws.taken(source, ((lanes, whole),)) + late) & ours
+
+    def given(self, rows: int) -> list[int]:
+        """The rows that each source gives among the first so many of a run by steps."""
+        if not self._balance or self.leg.per_batch:  # No row then takes another source's place.
+            return self.draws.given(rows)
+        whole = self._settled(rows)
+        sources, _ = self._draw(self._balanced(np.arange(whole, rows), ()))
+        late = np.bincount(sources, minlength=len(self.series)).tolist()
+        return [before + after for before, after in zip(self.draws.given(whole), late, strict=True)]
+
+    def _settled(self, done: int) -> int:
+        """Where the balance's last round of groups starts. Up to there, it changes no count."""
+        assert self._balance
+        start, rounds = [each for each in self._sections if each[0] <= done][-1]
+        if done >= start + rounds * self._lanes.count:
+            return done
+        return done - (done - start) % (self._balance.group * self._lanes.count)
 
     def _draw(self, turns: Ints) -> tuple[Ints, Ints]:
         return self.draws.find(self._lanes.positions(turns))

@@ -18,14 +18,14 @@ def dealt(blend: Blend, share: Share) -> Blend:
     epoch = blend.epoch(share.start)
     if blend.steps is None:
         return blend.giving(epoch.leg.quotas_in(share.epoch))
-    return blend.giving(epoch.draws.given(share.deal.stop))
+    return blend.giving(epoch.given(share.deal.stop))
 
 
 def of_stages(blend: Blend, share: Share, names: list[str]) -> list[dict[str, Any]]:
     """For each stage of a schedule: its start as it was given, its steps, and its sources."""
     epoch, deal = blend.epoch(share.start), share.deal
     edges = [*(min(stage.start, deal.stop) for stage in epoch.leg.stages), deal.stop]
-    given = np.diff([epoch.draws.given(edge) for edge in edges], axis=0).tolist()
+    given = np.diff([epoch.given(edge) for edge in edges], axis=0).tolist()
     steps = [share.step + (edge - deal.start) // deal.global_batch for edge in edges]
     return [
         {

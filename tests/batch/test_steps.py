@@ -243,3 +243,16 @@ def test_balance_finishes_each_pass_before_the_next_also_after_a_change(varied, 
         starts = range(0, len(own) - len(whole), len(whole))
         assert len(starts) > 1
         assert all(set(own[start : start + len(whole)]) == whole for start in starts)
+
+
+@pytest.mark.parametrize("options", SORTED_BY_COST, ids=["balance", "Budget"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_plan_counts_the_rows_that_a_balance_has_moved_past_the_end(tmp_path, options, ranks):
+    data = [numbered(tmp_path, n, [1 + k % (6 + 14 * n) for k in range(300)]) for n in range(2)]
+    mix = Mix(dict.fromkeys(data, 1), schedule={40: {data[0]: 3, data[1]: 1}})
+    run = job(mix, steps=41, ranks=ranks, **options)
+    planned = run.pipeline.summary(run.share())
+    given = Counter(rows[0][0] // SOURCE for step in run.run() for rows in step)
+    assert [each["rows"] for each in planned["sources"]] == [given[0], given[1]]
+    stages = [[each["rows"] for each in stage["sources"]] for stage in planned["stages"]]
+    assert list(map(sum, zip(*stages, strict=True))) == [given[0], given[1]]
