@@ -94,6 +94,7 @@ class Resuming:
                 if removed and all(leg.place_of(key) is None for leg in legs):
                     _refuse_other_version(source, removed)
                     _refuse_other_side(source, removed)
+                    _refuse_other_leader(source, removed, self._earlier)
         position = self._blend.taking_over(position, keys)
         names = [source.location for source in self._sources]
         lines = changes(saved, self._identity, position.history.legs, names)
@@ -181,4 +182,20 @@ def _refuse_other_side(source: PlannedSource, removed: set[str]) -> None:
                 f"The change cannot be honoured: the run has read a join in the order of "
                 f"{side.store.location}, but would now read it in that of "
                 f"{source.reader.store.location}.\nKeep its columns, or start a new run."
+            )
+
+
+def _refuse_other_leader(
+    source: PlannedSource, removed: set[str], earlier: Sequence[Reader]
+) -> None:
+    """Refuse a join that is an earlier one, but for the dataset that decides the order."""
+    ours = {side.manifest.fingerprint for side in sides_of(source.whole)}
+    for view in earlier:
+        theirs = {side.manifest.fingerprint for side in sides_of(view)}
+        if theirs & removed and theirs & ours:
+            raise UsageError(
+                "The change cannot be honoured: the run has read a join in the order of a dataset "
+                f"that {source.reader.store.location} has now replaced.\nGo on with the old join "
+                "until its pass has ended. To start the new one from its beginning, leave the old "
+                "one out of earlier."
             )

@@ -52,6 +52,18 @@ def test_other_sizes_need_the_old_join_and_then_repeat_nothing(tmp_path, way, se
     assert sorted(n for batch in before + after for n in batch) == list(range(40))
 
 
+def test_a_join_whose_leader_was_replaced_is_refused(tmp_path):
+    data = grown(tmp_path / "data", 20)
+    old, new = (sized(data, tmp_path / str(size), [size] * 20) for size in (1, 2))
+    layout = Pad(column=["rejected", "chosen"], with_index=True)
+    first, second = (loader(each, batch_size=2, layout=layout) for each in (old, new))
+    taken(first, 2)
+    with pytest.raises(UsageError, match="2 has now replaced"):
+        second.load_state_dict(first.state_dict(), allow_changes=True, earlier=[old])
+    second.load_state_dict(first.state_dict(), allow_changes=True)
+    assert taken(second, 1) == [[0, 1]]
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_the_same_join_serves_another_seed_and_the_old_one_an_append(tmp_path, way):
     old = sized(grown(tmp_path / "data", 30), tmp_path / "sizes", [1, 2, 3] * 10)
