@@ -21,6 +21,8 @@ HELD_BYTES = 512 * 2**20
 _GROUP_BYTES = 2**22
 _GROUPS_A_STRIDE = 8
 _BYTES_TO_FIND_A_ROW = 64
+# Loading a tiny window again costs less than planning thousands of passes to find its last rows.
+_SEARCHED_FOR_A_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,14 @@ class Lookahead:
             source, slot = self._route.epoch.slot(number)
         parts, place, claimed, seen, last_seen = [], 0, 0, 0, 0
         lowest = slot.rows  # A rank or a resumed run may start within a window.
+        least = min(self._least, _SEARCHED_FOR_A_ROW * slot.rows)
         while self._reach(self._unclaimed, place + 1):
             stride, place = self._unclaimed[place], place + 1
             seen += stride.rows
             if (rows := stride.unclaimed.pop(number, None)) is not None:
                 parts.append(rows)
                 claimed, last_seen, lowest = claimed + len(rows), seen, min(lowest, int(rows.min()))
-            seems_over = lowest + claimed >= slot.rows or seen >= max(self._least, 2 * last_seen)
+            seems_over = lowest + claimed >= slot.rows or seen >= max(least, 2 * last_seen)
             if seems_over or seen >= self._most:
                 break
         return Load(number, source, slot, np.concatenate(parts))

@@ -77,3 +77,14 @@ def test_a_rank_that_starts_within_a_window_looks_no_further_for_its_first_load(
         load = next(lookahead.loads())
         assert load.rows.max() == load.slot.rows - 1
         assert len(lookahead._unused) < len(load.rows) + 8  # Rows are found 8 groups at a time.
+
+
+def test_a_long_run_over_a_tiny_source_looks_only_a_little_ahead(tmp_path):
+    """The other ranks have the rest of each window, so no search would ever find those rows."""
+    options = {"batch_size": 2, "shuffle": True, "steps": 10**6, "rank": 0, "world_size": 2}
+    dataset = shardfmt.StreamingDataset(write_tokens(tmp_path, [4] * 60), **options)
+    blend, share = dataset._pipeline.blend, dataset._share(Position())
+    route = Route(blend.epoch(share.start), share, blend.row_size(), blend.order.window_size)
+    lookahead = Lookahead(route, 4096)
+    assert len(next(lookahead.loads()).rows) == 30
+    assert sum(len(group.slots) for group in lookahead._unused) < 10_000
