@@ -129,9 +129,10 @@ class TrainerLoader(PreparedLoader):
         if real and all(_has_rows(column, rows) for column in columns):
             return {key: column[:real] for key, column in batch.items()}
         if self._is_training and (self._loss.counts_every_label or not is_marked):
+            what = "a row whose target is -100" if is_marked else "a copy of a sample"
             warnings.warn(
-                "Trainer will train on a copy of a sample. It fills a batch that it cannot be "
-                'left out of, and has no label that a loss ignores. Pass tail="drop".',
+                f"Trainer will train on {what}. It fills a batch that it cannot be left out of, "
+                'and has no label that the loss ignores. Pass tail="drop".',
                 stacklevel=2,
             )
         return batch

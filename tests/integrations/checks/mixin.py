@@ -121,7 +121,7 @@ def check_the_mixin_keeps_filler_from_a_regression_on_whole_numbers(folder):
     alone_in_batch = dataset(folder / "one", records(int, 1))
     with common.caught() as messages:
         Trainer(model, arguments(folder, **ONE_STEP), train_dataset=alone_in_batch).train()
-    assert gathered(any('tail="drop"' in text for text in messages)) == [False, True]
+    assert gathered(any("target is -100" in text for text in messages)) == [False, True]
 
 
 def check_the_mixin_serves_an_encoder_decoder_or_says_what_it_lacks(folder):
