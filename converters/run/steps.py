@@ -222,9 +222,7 @@ class Steps:
             elif not fields[name].equals(old[name]):
                 self.mapped.add(name)
         for name in _lost_statements(old, fields):
-            self._noted[_labels_left_out(name, "map")].update(
-                batch.rows[~arrays.null_mask(old[name])].tolist()
-            )
+            self._note_left_out(batch, name, "map")
         if self._options.id_fields is not None or ID not in fields or fields[ID].null_count:
             fields[ID] = old[ID]
         elif self._drops_reserved_names:
@@ -249,11 +247,14 @@ class Steps:
         self.columns.update(names)
         if kept is not None and set(USUAL_TOKENS).intersection(names, kept):
             for name in set(STATING).intersection(names).difference(kept):
-                has_value = ~arrays.null_mask(batch.samples.field(name))
-                if types.is_list(batch.samples.type[name].type):
-                    finding = _labels_left_out(name, "columns")
-                    self._noted[finding].update(batch.rows[has_value].tolist())
+                self._note_left_out(batch, name, "columns")
         return batch
+
+    def _note_left_out(self, batch: _Batch, name: str, option: str) -> None:
+        """Note the rows that have a list of labels, or the like, which an option leaves out."""
+        if types.is_list((values := batch.samples.field(name)).type):
+            rows = batch.rows[~arrays.null_mask(values)]
+            self._noted[_labels_left_out(name, option)].update(rows.tolist())
 
 
 def _checked_for_tokens(samples: pa.StructArray) -> pa.StructArray:
@@ -272,7 +273,7 @@ def _lost_statements(old: Mapping[str, pa.Array], new: Mapping[str, pa.Array]) -
     for tokens in (name for name in old if name in new and types.is_number_list(old[name].type)):
         stating = [name for name, role in stating_columns(tokens).items() if role != PADDING]
         if new.keys().isdisjoint(stating):
-            yield from (name for name in stating if name in old and types.is_list(old[name].type))
+            yield from (name for name in stating if name in old)
 
 
 def _labels_left_out(name: str, option: str) -> Finding:

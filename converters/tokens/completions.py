@@ -229,7 +229,7 @@ def _having(records: Sequence[Record], name: str) -> list[int]:
 
 
 def _repeating(asked: list[str], answers: list[str]) -> list[int]:
-    """The rows whose answer goes on from a copy of its prompt. An equal one needs no correction."""
+    """The rows whose answer goes on from a copy of its prompt. A mere copy may be the answer."""
     pairs = enumerate(zip(asked, answers, strict=True))
     return [row for row, (a, b) in pairs if a.strip() and b.startswith(a) and a != b]
 

@@ -77,7 +77,7 @@ class FieldsMeasure(Measure):
 
     def widths(self, budget: float) -> dict[str, Ints]:
         """Any row of a batch may have as many documents as the most, unless it comes alone."""
-        found, count = {}, len(self._kept)
+        found, count, is_selected = {}, len(self._kept), _is_selected(self._reader)
         for field in self._fields:
             sizes, layout = _sizes_of(field), field.layout
             longest = sizes.longest[:count].astype(np.int64).clip(1, layout._limit)
@@ -85,7 +85,7 @@ class FieldsMeasure(Measure):
             counts = sizes.counts[:count].astype(np.int64).clip(1)
             if layout.length:  # All batches then have one shape.
                 counts[:] = counts.max(initial=1)
-            most = counts[_is_selected(self._reader)].max(initial=1)
+            most = counts[is_selected].max(initial=1)
             found[field.column] = np.maximum(padded * counts, (padded * most).clip(max=int(budget)))
         return found
 

@@ -114,7 +114,8 @@ def _warn_of_missing_tokens(manifests: Mapping[str, Manifest]) -> None:
         for name in (each.tokenizer.token_columns if each.tokenizer else ())
     }
     for place, each in manifests.items():
-        if missing := [name for name in tokenised if name not in decode_schema(each.schema).names]:
+        columns = decode_schema(each.schema).names if tokenised else []
+        if missing := [name for name in tokenised if name not in columns]:
             warnings.warn(
                 f"There is no {missing[0]!r} in {place}, as there is in {tokenised[missing[0]]}. "
                 "Samples without tokens are not trained on. Convert both with the same "

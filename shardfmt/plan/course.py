@@ -86,9 +86,10 @@ class Course:
         start = next(starts, origin)
         left = known[self._names[start]].passes if start > origin else []
         # Passes that have ended need no following, so their data may be gone.
-        ended = (n for n in reversed(range(start, number)) if self._has_ended(n, key, origin))
-        for each in range(next(ended, start), number):
-            changed = self._left_by(each, key, origin)
+        latest_first = reversed(range(start, number))
+        ended = next((n for n in latest_first if self._has_ended(n, key, origin)), None)
+        for each in range(start if ended is None else ended, number):
+            changed = [] if each == ended else self._left_by(each, key, origin)
             left = left if changed is None else changed
             known[self._names[each + 1]] = _Left(left)
             # Each leg leaves a range for each lane, so a long run's earlier results would add up.
@@ -108,8 +109,6 @@ class Course:
         """None if that leg took nothing from these passes. Its data is then not needed."""
         if (place := self.legs[number].place_of(key)) is None:
             return None
-        if self._has_ended(number, key, origin):
-            return []
         series, group = self.series(number)[place], self._group(number, place, origin)
         taken = self.taken(number, place, group, exact=False)
         if not taken.count:

@@ -98,6 +98,7 @@ def paths_of(table):
     [
         ",image_id,text\n0,1,one\n1,0,zero\n",
         "label,imageId\n0,1\n1,0\n",
+        "label,picture\n0,1\n1,0\n",
         "id,file_name\n0,1\n1,0\n",
         "id,image_id\n1,1\n0,0\n",
         '{"label": "0", "id": 1}\n{"label": "1", "id": 0}\n',

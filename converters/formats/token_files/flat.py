@@ -156,7 +156,7 @@ class FlatFile(FileSource):
         )
 
     def _padding(self, edges: Ints, tokens: Array) -> list[Found]:
-        """The samples of a matrix that follow an end token, and have only end or pad tokens."""
+        """The samples within a matrix's row that start and end with the same end or pad token."""
         if not self.header.width:
             return []
         firsts, lasts = tokens[edges[:-1] - edges[0]], tokens[edges[1:] - edges[0] - 1]
